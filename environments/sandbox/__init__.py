@@ -1,0 +1,1 @@
+"""A Harbor environment over bubblewrap, which needs no daemon and no privileges. See docs/sandbox.md."""

@@ -1,0 +1,45 @@
+# Process 1 of a sandbox. Nothing inside can kill it, and everything inside ends with it.
+# It serves requests from the socket on stdin, each a count and that many words, all ended by NUL.
+# The socket closes when the owner ends, however that happens.
+
+(($$ == 1)) || exit 1 # anywhere else, `kill -1` would reach the user's processes
+max_processes=$1 memory_kb=$2
+
+# job DIRECTORY [ENV_ARGUMENT...] PROGRAM...
+# Pipes 5 to 7 become stdin, stdout and stderr. The exit status goes to pipe 8.
+job() {
+    exec </dev/fd/5 3>/dev/fd/6 4>/dev/fd/7 >/dev/fd/8 5<&- 6<&- 7<&- 8<&-
+    set +m
+    (
+        echo 1000 >/proc/self/oom_score_adj # a host that runs short ends these before the trainer
+        cd -- "$1" || cd /
+        shift
+        ulimit -c 0 -u "$max_processes" -d "$memory_kb" || exit 126
+        exec setpriv --bounding-set=-setpcap --inh-caps=-setpcap --ambient-caps=-setpcap \
+            env --default-signal --ignore-environment "$@" >&3 2>&4 3>&- 4>&-
+    )
+    echo $?
+}
+
+trap '' HUP INT QUIT TERM # the kernel shields process 1 only from signals that have no handler
+set -m                    # a process group for each job
+echo ready
+exec 2>/dev/null
+
+while read -r -d '' count; do
+    words=()
+    while ((count--)); do
+        IFS= read -r -d '' word || exit
+        words+=("$word")
+    done
+    case ${words[0]} in
+    run) # The owner opens these pipes through /proc/1/fd, then sends `release`.
+        exec 5<> <(:) 6<> <(:) 7<> <(:) 8<> <(:)
+        job "${words[@]:1}" &
+        echo $!
+        disown -a
+        ;;
+    release) exec 5<&- 6<&- 7<&- 8<&- ;;
+    kill) kill -KILL -- "${words[@]:1}" ;;
+    esac
+done

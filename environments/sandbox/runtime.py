@@ -1,0 +1,250 @@
+"""One running sandbox: start it, run programs in it, watch its limits and end it. Independent of Harbor."""
+
+import asyncio
+import os
+import socket
+import struct
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from environments.sandbox.errors import SandboxError, SandboxKilledError
+from environments.sandbox.layout import BASE_ENV, ETC_FILES, MB, WRITABLE_MOUNTS, Limits, bwrap_command, explain_failure
+from environments.sandbox.pipes import Capture, feed, readable
+from environments.sandbox.procfs import Procfs
+
+TIMED_OUT = 124
+KILLED = 137
+_DEADLINE_SEC = 60  # for steps that take milliseconds on an idle machine
+_WATCH_INTERVAL_SEC = 0.5
+_BROKEN = "The commands in the sandbox broke its first process."
+_CREDENTIALS = struct.Struct("iII")
+
+
+@dataclass(frozen=True)
+class Completed:
+    return_code: int
+    stdout: bytearray
+    stderr: bytearray
+    stdout_dropped: int
+    stderr_dropped: int
+
+    @property
+    def complaint(self) -> str:
+        return self.stderr[:500].decode(errors="replace").strip() or f"exit status {self.return_code}"
+
+
+class Sandbox:
+    """The owner's side of init.sh. Programs may run concurrently. Call `stop` even if `start` failed."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._process: subprocess.Popen[bytes] | None = None
+        self._procfs: Procfs | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._jobs: set[asyncio.Task[Completed]] = set()
+        self._captures: set[Capture] = set()
+        self._channel = asyncio.Lock()
+        self._breach: str | None = None
+
+    async def start(self) -> None:
+        try:
+            self._spawn()
+            async with asyncio.timeout(_DEADLINE_SEC):
+                self._procfs = Procfs(await self._await_init())
+        except OSError as error:  # TimeoutError is one
+            raise SandboxError(explain_failure(str(error) or "it did not answer in time")) from error
+        self._watcher = asyncio.create_task(self._watch())
+
+    def _spawn(self) -> None:
+        with ExitStack() as stack:
+            etc_fds = {}
+            for path, text in ETC_FILES.items():
+                etc_fds[path], write_end = os.pipe()
+                stack.callback(os.close, etc_fds[path])
+                with open(write_end, "w") as file:
+                    file.write(text)
+            command = bwrap_command(self.limits, etc_fds)
+            self._socket, theirs = socket.socketpair()
+            stack.enter_context(theirs)
+            self._socket.setblocking(False)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            # Not in a worker thread: --die-with-parent follows the thread that spawns. It is only a vfork.
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=theirs.fileno(),
+                pass_fds=list(etc_fds.values()),
+                env={},
+                cwd="/",
+                start_new_session=True,
+            )
+
+    async def _await_init(self) -> int:
+        """The host's pid for process 1, which the kernel attaches to its greeting."""
+        said = b""
+        while not said.endswith(b"ready\n"):
+            await readable(self._socket.fileno())
+            data, ancillary, _, _ = self._socket.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+            if not data:
+                raise OSError(said.decode(errors="replace") or "bwrap ended without a message")
+            said += data
+        return int(_CREDENTIALS.unpack(ancillary[0][2])[0])
+
+    async def stop(self) -> None:
+        """End every process, which frees the file systems. It runs to its end even if the caller is cancelled."""
+        if self._process is not None:
+            self._stopping = self._stopping or asyncio.create_task(self._stop(self._process))
+            await asyncio.shield(self._stopping)
+
+    async def _stop(self, process: subprocess.Popen[bytes]) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+        try:
+            await asyncio.to_thread(process.wait, 5)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            await asyncio.to_thread(process.wait)
+        self._socket.shutdown(socket.SHUT_RD)
+        for capture in list(self._captures):
+            capture.close()
+        if self._watcher is not None:
+            self._watcher.cancel()
+            await asyncio.gather(self._watcher, *self._jobs, return_exceptions=True)
+        if self._procfs is not None:
+            self._procfs.close()
+        self._socket.close()
+
+    @property
+    def procfs(self) -> Procfs:
+        if self._breach is not None:
+            raise SandboxKilledError(self._breach)
+        if self._procfs is None or self._stopping is not None:
+            raise SandboxError("The sandbox is not running.")
+        return self._procfs
+
+    async def run(
+        self,
+        argv: Sequence[str],
+        *,
+        directory: str = "/",
+        env: Mapping[str, str] = BASE_ENV,
+        stdin: bytes = b"",
+        timeout_sec: float | None = None,
+        max_stdout: int | None = None,
+    ) -> Completed:
+        """Run a program in `directory`, or in / if that is gone. A timeout or a cancellation kills it."""
+        words = ["run", directory, "--", *(f"{name}={value}" for name, value in env.items()), *argv]
+        if any("\0" in word for word in words):
+            raise ValueError("A command and its environment cannot contain a NUL character.")
+        # A task of its own, because a cancellation in mid-request would leave the channel out of step.
+        abandoned = asyncio.Event()
+        job = asyncio.create_task(self._job(words, stdin, max_stdout or self.limits.max_output_bytes, abandoned))
+        self._jobs.add(job)
+        job.add_done_callback(self._forget)
+        try:
+            await asyncio.wait([job], timeout=timeout_sec)
+        finally:
+            abandoned.set()
+        return await asyncio.shield(job)
+
+    def _forget(self, job: asyncio.Task[Completed]) -> None:
+        self._jobs.discard(job)
+        if not job.cancelled():
+            job.exception()  # nobody reads the error of a job whose caller was cancelled
+
+    async def _job(self, words: list[str], stdin: bytes, max_stdout: int, abandoned: asyncio.Event) -> Completed:
+        try:
+            async with asyncio.timeout(_DEADLINE_SEC), self._channel:
+                procfs = self.procfs
+                await self._send(words)
+                pid = await self._receive_pid()
+                stdout = Capture(procfs.open_pipe(6, os.O_RDONLY), max_stdout, self._captures)
+                stderr = Capture(procfs.open_pipe(7, os.O_RDONLY), self.limits.max_output_bytes, self._captures)
+                status = Capture(procfs.open_pipe(8, os.O_RDONLY), 8, self._captures)
+                waits = [asyncio.create_task(event.wait()) for event in (status.closed, abandoned)]
+                if stdin:
+                    stdin_fd = procfs.open_pipe(5, os.O_WRONLY)
+                    feeder = asyncio.create_task(feed(stdin_fd, stdin))
+                    feeder.add_done_callback(lambda _: os.close(stdin_fd))
+                await self._send(["release"])
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            for task in [*waits, feeder] if stdin else waits:
+                task.cancel()
+
+            if not status.closed.is_set():
+                await self._kill([-pid, *await asyncio.to_thread(procfs.family, pid)])
+                await asyncio.wait_for(status.closed.wait(), _DEADLINE_SEC)
+                return_code = TIMED_OUT
+            elif reported := status.take():
+                return_code = int(reported)
+            else:
+                await self._kill([])  # raises if the whole sandbox went, and not only this job
+                return_code = KILLED
+        except OSError as error:
+            raise await self._diagnose(error) from error
+        return Completed(return_code, stdout.take(), stderr.take(), stdout.dropped, stderr.dropped)
+
+    async def kill_all(self) -> None:
+        """End every process but the first, and wait until they are gone."""
+        try:
+            await self._kill([-1])
+            async with asyncio.timeout(_DEADLINE_SEC):
+                while self.procfs.pids():
+                    await asyncio.sleep(0.002)
+        except OSError as error:
+            raise await self._diagnose(error) from error
+        if self.procfs.init_was_limited():
+            raise SandboxKilledError(_BROKEN)
+
+    async def _kill(self, pids: Sequence[int]) -> None:
+        async with asyncio.timeout(_DEADLINE_SEC), self._channel:
+            self.procfs.usage("/")  # fails once process 1 has begun to exit
+            if pids:
+                await self._send(["kill", *map(str, pids)])
+
+    async def _send(self, words: list[str]) -> None:
+        request = "\0".join([str(len(words)), *words, ""]).encode(errors="replace")
+        await asyncio.get_running_loop().sock_sendall(self._socket, request)
+
+    async def _receive_pid(self) -> int:
+        line = await asyncio.get_running_loop().sock_recv(self._socket, 64)
+        if not line.strip().isdigit():
+            raise ConnectionResetError("its first process ended")
+        return int(line)
+
+    async def _diagnose(self, error: OSError) -> Exception:
+        """Stop a sandbox that no longer works, and decide whose fault that is."""
+        assert self._process is not None
+        if self._stopping is None and self._breach is None:
+            limited = self.procfs.init_was_limited()
+            with suppress(subprocess.TimeoutExpired):
+                # Only the host can signal bwrap, so a plain exit means that process 1 was broken from inside.
+                if (limited or await asyncio.to_thread(self._process.wait, 2) >= 0) and self._stopping is None:
+                    self._breach = _BROKEN
+            self._stopping = self._stopping or asyncio.create_task(self._stop(self._process))
+        if self._breach is not None:
+            return SandboxKilledError(self._breach)
+        return SandboxError(f"The sandbox stopped working: {str(error) or 'it did not answer in time'}.")
+
+    async def _watch(self) -> None:
+        """Enforce the totals that no rlimit or mount option covers."""
+        while True:
+            await asyncio.sleep(_WATCH_INTERVAL_SEC)
+            try:
+                files, hogs = await asyncio.to_thread(self._measure, self.procfs)
+                if files > self.limits.max_files:
+                    self._breach = f"The sandbox holds more than its limit of {self.limits.max_files} files."
+                    self._socket.shutdown(socket.SHUT_WR)
+                elif hogs:
+                    await self._kill(hogs)
+            except OSError:
+                continue  # if the sandbox is gone, the next command reports it
+            except (SandboxError, SandboxKilledError):
+                return
+
+    def _measure(self, procfs: Procfs) -> tuple[int, list[int]]:
+        files = sum(usage.f_files - usage.f_ffree for usage in map(procfs.usage, WRITABLE_MOUNTS))
+        return files, procfs.memory_hogs(self.limits.memory_mb * MB)

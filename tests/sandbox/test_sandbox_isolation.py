@@ -1,0 +1,111 @@
+"""What commands can see, and the limits on what they can use."""
+
+import asyncio
+import socket
+from pathlib import Path
+
+import pytest
+
+from environments.sandbox.errors import SandboxError, SandboxKilledError
+
+
+async def test_a_server_on_the_hosts_loopback_is_out_of_reach(env):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        socket.create_connection(server.getsockname()).close()
+        result = await env.exec(f"echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}")
+    assert "Connection refused" in result.stderr
+
+
+async def test_the_users_files_and_variables_are_hidden(make_env, tmp_path, monkeypatch):
+    monkeypatch.setenv("SANDBOX_TEST_SECRET", "swordfish")
+    env = await make_env()
+    assert "swordfish" not in (await env.exec("env; cat /proc/*/environ")).stdout
+    for path in (tmp_path, Path(__file__), "/usr/local/bin", "/etc/shadow", "/sys"):
+        assert (await env.exec(f"test -e '{path}'")).return_code == 1, path
+    assert (await env.exec("find /root /home /tmp /tests -mindepth 1")).stdout == ""
+    assert (await env.exec("ls /proc/self/fd")).stdout.split() == ["0", "1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "touch /usr/bin/new",
+        "touch /etc/ld.so.preload",
+        "touch /dev/new",
+        "mv /usr /moved",
+        "mv /lib /moved",
+        "mv /logs /moved",
+        "unshare --user true",
+        "readlink /proc/1/fd/0",
+        "readlink /proc/$PPID/fd/1",
+    ],
+)
+async def test_the_system_and_the_supervisor_cannot_be_touched(env, command):
+    assert (await env.exec(command)).return_code == 1
+
+
+@pytest.mark.parametrize(
+    "command", ["kill -9 -1", "kill -9 0", "rm -rf /*", "chmod 0 / /app", "for n in {1..64}; do kill -$n 1; done"]
+)
+async def test_the_sandbox_outlives_a_destructive_command(env, command):
+    await env.exec(command)
+    assert (await env.exec("echo alive | cat")).stdout == "alive\n"
+
+
+async def test_breaking_the_first_process_is_the_commands_fault(env):
+    await env.exec("prlimit --pid 1 --nofile=0:0")
+    with pytest.raises(SandboxKilledError):
+        await env.exec("true")
+    assert not issubclass(SandboxKilledError, SandboxError)
+
+
+async def test_one_process_cannot_pass_the_memory_limit(make_env):
+    env = await make_env(task={"memory_mb": 4096}, override_memory_mb=64)
+    assert (await env.exec("dd if=/dev/zero of=/dev/null bs=32M count=1")).return_code == 0
+    assert "memory exhausted" in (await env.exec("dd if=/dev/zero of=/dev/null bs=100M count=1")).stderr
+
+
+async def test_processes_together_cannot_pass_the_memory_limit(make_env):
+    env = await make_env(task={"memory_mb": 64})
+    hog = "dd if=/dev/zero bs=40M count=1 > >(sleep 600)"  # holds its buffer, since nothing reads
+    assert (await env.exec(f"{hog} & {hog} & wait -n", timeout_sec=20)).return_code == 137
+    assert (await env.exec("true")).return_code == 0
+
+
+async def test_the_process_limit_holds_for_each_sandbox(make_env):
+    for env in [await make_env(max_processes=20), await make_env(max_processes=20)]:
+        result = await env.exec("for n in {1..60}; do setsid -f sleep 600 || break; done; echo $n")
+        assert 10 < int(result.stdout) <= 20
+
+
+@pytest.mark.parametrize(("directory", "limit_mb"), [("/app", 4), ("/tests", 4), ("/logs", 64), ("/dev/shm", 64)])
+async def test_the_disk_limit_holds(make_env, directory, limit_mb):
+    env = await make_env(task={"storage_mb": 4096}, override_storage_mb=4)
+    result = await env.exec(f"head -c 70M /dev/zero > {directory}/big; stat -c %s {directory}/big")
+    assert "No space left" in result.stderr
+    assert int(result.stdout) == limit_mb * 2**20
+
+
+async def test_too_many_files_end_the_sandbox(make_env):
+    env = await make_env(max_files=200)
+    with pytest.raises(SandboxKilledError, match="200 files"):
+        await env.exec("touch {1..300}; sleep 20")
+
+
+async def test_output_is_cut_and_an_endless_writer_ends(make_env):
+    env = await make_env(max_output_bytes=100)
+    result = await env.exec("seq 100000 >&2; echo done")
+    assert (result.stdout, result.return_code) == ("done\n", 0)
+    assert result.stderr[100:] == "\n[output cut after 100 bytes]\n"
+    assert (await asyncio.wait_for(env.exec("yes"), 30)).return_code == 141
+
+
+async def test_what_cannot_be_honoured_is_refused(make_env, env):
+    with pytest.raises(SandboxError, match="only user"):
+        await env.exec("true", user="alice")
+    with pytest.raises(SandboxError, match="docker_image"):
+        await make_env(task={"docker_image": "debian"})
+    with pytest.raises(SandboxError, match="mounted"):
+        await make_env(mounts=[{"type": "bind", "source": "/srv", "target": "/data"}])
+    with pytest.raises(SandboxError, match="storage_mb"):
+        await make_env(override_storage_mb=0)
