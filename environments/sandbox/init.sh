@@ -5,6 +5,14 @@
 (($$ == 1)) || exit 1 # anywhere else, `kill -1` would reach the user's processes
 max_processes=$1 memory_kb=$2
 
+# A here-string is the only pipe that bash makes without a fork. Each is emptied, then opened both ways.
+open_pipes() {
+    exec 15<<<'' 16<<<'' 17<<<'' 18<<<''
+    read -u 15 && read -u 16 && read -u 17 && read -u 18
+    exec 5<>/dev/fd/15 6<>/dev/fd/16 7<>/dev/fd/17 8<>/dev/fd/18 15<&- 16<&- 17<&- 18<&-
+}
+[[ -p /dev/stdin ]] <<<'' || { echo "bash $BASH_VERSION is too old"; exit 1; }
+
 # job DIRECTORY [ENV_ARGUMENT...] PROGRAM...
 # Pipes 5 to 7 become stdin, stdout and stderr. The exit status goes to pipe 8.
 job() {
@@ -34,7 +42,7 @@ while read -r -d '' count; do
     done
     case ${words[0]} in
     run) # The owner opens these pipes through /proc/1/fd, then sends `release`.
-        exec 5<> <(:) 6<> <(:) 7<> <(:) 8<> <(:)
+        open_pipes
         job "${words[@]:1}" &
         echo $!
         disown -a

@@ -114,7 +114,7 @@ def explain_failure(cause: str, remedy: str | None = None) -> str:
     if remedy is None and "Unknown option" in cause:
         remedy = "Install bubblewrap 0.8 or newer"
     remedy = remedy or (
-        "It needs Linux 5.14 or newer, bash, coreutils, tar and setpriv. Enable unprivileged user namespaces "
+        "It needs Linux 5.14 and bash 5.1 or newer, coreutils, tar and setpriv. Enable unprivileged user namespaces "
         "(sysctl user.max_user_namespaces=15000; on Debian kernel.unprivileged_userns_clone=1; under Ubuntu's "
         "AppArmor kernel.apparmor_restrict_unprivileged_userns=0; in Docker, --privileged)"
     )

@@ -13,7 +13,7 @@ from environments.sandbox.layout import MB
 from environments.sandbox.runtime import Sandbox
 
 MAX_DOWNLOAD_ENTRIES = 10_000
-_TIMEOUT_SEC = 300
+_TIMEOUT_SEC = 120
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,13 @@ async def test_a_timeout_keeps_the_output_and_the_earlier_state(shell, sleeper, 
     assert (await shell.run("echo $kept", 20)).stdout == "yes\n"
 
 
+async def test_it_can_recover_from_the_process_limit(make_env):
+    shell = PersistentShell(await make_env(max_processes=20))
+    assert "fork" in (await shell.run("while setsid -f sleep 600; do :; done", 1)).stdout
+    await shell.run("kill -9 -1", 20)
+    assert (await shell.run("echo free | cat | cat", 20)).stdout == "free\n"
+
+
 async def test_two_shells_do_not_share_state(env, shell):
     await shell.run("mine=1", 20)
     assert (await PersistentShell(env).run("echo ${mine-unset}", 20)).stdout == "unset\n"

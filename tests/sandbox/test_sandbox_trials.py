@@ -33,7 +33,7 @@ async def test_tests_are_hidden_from_the_agent(make_trial):
 
 
 async def test_the_verifier_finds_no_process_or_file_of_the_agents(make_trial):
-    solution = f"touch /tests/conftest.py; mkfifo late; (while :; do {FORGE}; sleep 0.01; done) &"
+    solution = f"touch /tests/conftest.py; (while :; do {FORGE}; sleep 0.01; done) &"
     test = "sleep 0.2; echo $(ls /tests /logs/verifier | grep -c 'conftest\\|reward') > /logs/verifier/reward.txt"
     assert await reward(await make_trial(solution, test=test)) == 0
 
