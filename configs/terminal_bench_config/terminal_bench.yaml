@@ -1,0 +1,3 @@
+# Harbor terminal trials with the production defaults, which skyrl_core/config/schema.py defines and explains.
+defaults:
+  - schema

@@ -1,0 +1,1 @@
+"""What agents act in. The config names the class to build."""

@@ -1,0 +1,84 @@
+"""A Harbor agent for small models: a short prompt, and one bash block a turn."""
+
+import json
+import re
+from typing import Any
+
+import litellm
+from harbor.agents.base import BaseAgent
+from harbor.environments.base import BaseEnvironment
+from harbor.llms.base import ContextLengthExceededError
+from harbor.models.agent.context import AgentContext
+
+from environments.sandbox.shell import PersistentShell
+
+# The example shows the form of a reply. It solves none of the generated tasks.
+_OPENING = [
+    {"role": "system", "content": "You use a Linux shell. Reply with one bash block."},
+    {"role": "user", "content": "Show the date."},
+    {"role": "assistant", "content": "```bash\ndate\n```"},
+]
+_NO_BLOCK = "Reply with one bash block, or with DONE if the task is finished."
+_BLOCK = re.compile(r"^[ \t]*```(?:bash|sh|shell)?[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_COMMAND_TIMEOUT_SEC = 10
+_MOST_OUTPUT_CHARACTERS = 2000
+
+
+def first_block(reply: str) -> str | None:
+    """Only a closed block counts: a command that was cut short could do something else than was meant."""
+    match = _BLOCK.search(reply)
+    return match[1].replace("\r\n", "\n") if match else None
+
+
+class BashBlockAgent(BaseAgent):
+    def __init__(self, *args: Any, api_base: str, max_turns: int, call_options: dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._api_base, self._max_turns, self._call_options = api_base, max_turns, call_options
+
+    @staticmethod
+    def name() -> str:
+        return "bash-block"
+
+    def version(self) -> str:
+        return "1"
+
+    async def setup(self, environment: BaseEnvironment) -> None:
+        """It runs outside the sandbox, so there is nothing to install."""
+
+    async def run(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
+        shell = PersistentShell(environment)
+        messages = [*_OPENING, {"role": "user", "content": instruction.removeprefix("\ufeff").strip()}]
+        try:
+            for _ in range(self._max_turns):
+                reply = await self._ask(messages, context)
+                messages.append({"role": "assistant", "content": reply})
+                command = first_block(reply)
+                if command is None and reply.strip().endswith("DONE"):
+                    break
+                observation = _NO_BLOCK if command is None else await _observe(shell, command)
+                messages.append({"role": "user", "content": observation})
+        finally:
+            (self.logs_dir / "messages.json").write_text(json.dumps(messages, indent=1))
+
+    async def _ask(self, messages: list[dict[str, str]], context: AgentContext) -> str:
+        try:
+            response = await litellm.acompletion(
+                model=self.model_name, messages=messages, api_base=self._api_base, **self._call_options
+            )
+        except litellm.ContextWindowExceededError as error:
+            raise ContextLengthExceededError(str(error)) from error
+        context.n_input_tokens = (context.n_input_tokens or 0) + response.usage.prompt_tokens
+        context.n_output_tokens = (context.n_output_tokens or 0) + response.usage.completion_tokens
+        message = response.choices[0].message
+        # litellm moves leading <think> text to a field of its own. It belongs in the history.
+        reasoning = getattr(message, "reasoning_content", None)
+        return (f"<think>{reasoning}</think>" if reasoning else "") + (message.content or "")
+
+
+async def _observe(shell: PersistentShell, command: str) -> str:
+    result = await shell.run(command, _COMMAND_TIMEOUT_SEC)
+    output = result.stdout or ""
+    if len(output) > _MOST_OUTPUT_CHARACTERS:
+        half = _MOST_OUTPUT_CHARACTERS // 2
+        output = f"{output[:half]}\n[{len(output) - 2 * half} characters left out]\n{output[-half:]}"
+    return f"Exit status {result.return_code}.\n{output}".strip()

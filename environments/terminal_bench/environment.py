@@ -1,0 +1,34 @@
+"""The `Environment` whose episodes are Harbor trials."""
+
+from pathlib import Path
+
+from environments.terminal_bench.file_tasks import generate_tasks
+from environments.terminal_bench.tasks import check_sandbox, find_tasks
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+from skyrl_core.rollout.environment import Outcome, Split
+from skyrl_core.trajectory import Task
+
+
+class TerminalBench:
+    def __init__(self, config: Config, run_dir: Path) -> None:
+        from environments.terminal_bench.trials import TrialRunner
+
+        self._runner = TrialRunner(config, run_dir)
+
+    @staticmethod
+    def load_tasks(config: Config, split: Split) -> list[Task]:
+        data, generated = config.data, config.data.generated_tasks
+        paths = data.train_data if split == "train" else data.val_data
+        if not data.train_data and not generated.train:
+            raise UserError("data.train_data is empty. Give it folders of Harbor tasks, as in data.train_data=[tasks].")
+        if not paths and not data.train_data and getattr(generated, split):
+            root = Path(config.experiments_dir).expanduser() / "generated_tasks"
+            paths = [str(generate_tasks(root, config.trainer.seed, split, getattr(generated, split)))]
+        tasks = find_tasks(paths, f"data.{split}_data")
+        if tasks:
+            check_sandbox(config.terminal_bench_config.harbor.environment_type, tasks)
+        return tasks
+
+    async def run(self, task: Task, name: str, api_base: str) -> Outcome:
+        return await self._runner.run(task, name, api_base)

@@ -1,0 +1,115 @@
+"""Generates the quickstart's tasks: five kinds of one-command file handling, in Harbor's format."""
+
+import hashlib
+import os
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+from skyrl_core.errors import UserError
+
+MOST_TASKS = 2000
+
+# No name occurs in both splits, so a validation task cannot be solved from memory.
+_WORDS = {
+    "train": "apple river stone cloud tiger maple garden window paper bridge candle forest market ocean pencil rabbit "
+    "silver summer ticket valley winter yellow anchor basket castle dragon engine flower guitar hammer island jacket "
+    "ladder mirror needle orange planet rocket shadow tunnel",
+    "val": "beach button camera carpet cherry coffee desert eagle finger harbor honey lemon meadow monkey pepper pocket "
+    "spider tomato wallet zebra",
+}
+_EXTENSIONS = ["txt", "md", "log", "csv", "json"]
+_KINDS = ["create", "mkdir", "delete", "rename", "copy"]
+
+_TASK_TOML = """\
+schema_version = "1.4"
+
+[agent]
+timeout_sec = 600
+
+[verifier]
+timeout_sec = 60
+
+[environment]
+network_mode = "no-network"
+memory_mb = 256
+storage_mb = 64
+"""
+_DOCKERFILE = "FROM debian:bookworm-slim\nWORKDIR /app\nCOPY files/ /app/\n"
+
+
+def generate_tasks(root: Path, seed: int, split: str, count: int) -> Path:
+    """Returns the folder of tasks. It is named after its content, so runs share it and never see it half written."""
+    if count > MOST_TASKS:
+        raise UserError(f"data.generated_tasks.{split}={count} is above the limit of {MOST_TASKS}")
+    rng = random.Random(f"{seed}/{split}")
+    files = {}
+    for index in range(count):
+        kind = _KINDS[index % len(_KINDS)]
+        files |= {f"{split}-{index:04}-{kind}/{path}": text for path, text in _task(kind, split, rng).items()}
+    folder = root / f"{split}-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
+    if not folder.exists():
+        try:
+            _write(folder, files)
+        except OSError as error:
+            if not folder.exists():  # otherwise, another run was quicker
+                raise UserError(f"The generated tasks cannot be written: {error}") from None
+    return folder
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
+    try:
+        for name, text in files.items():
+            path = partial / "tasks" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        os.rename(partial / "tasks", folder)
+    finally:
+        shutil.rmtree(partial)
+
+
+def _task(kind: str, split: str, rng: random.Random) -> dict[str, str]:
+    words, extension = rng.sample(_WORDS[split].split(), 3), rng.choice(_EXTENSIONS)
+    first, second, bystander = (f"{word}.{extension}" for word in words)
+    text = f"{rng.getrandbits(64):016x}"
+    before = {bystander: f"{rng.getrandbits(64):016x}"}
+    if kind in ("delete", "rename", "copy"):
+        before[first] = text
+    # What the task changes: a file's text, or None for an empty directory.
+    changes: dict[str, tuple[str, str, dict[str, str | None]]] = {
+        "create": (f"Create an empty file named {first}.", f"touch {first}", {first: ""}),
+        "mkdir": (f"Create a directory named {words[0]}.", f"mkdir {words[0]}", {words[0]: None}),
+        "delete": (f"Delete the file {first}.", f"rm {first}", {}),
+        "rename": (f"Rename the file {first} to {second}.", f"mv {first} {second}", {second: text}),
+        "copy": (f"Copy the file {first} to {second}.", f"cp {first} {second}", {first: text, second: text}),
+    }
+    instruction, solution, changed = changes[kind]
+    return {
+        "instruction.md": instruction + "\n",
+        "task.toml": _TASK_TOML,
+        "environment/Dockerfile": _DOCKERFILE,
+        **{f"environment/files/{name}": content + "\n" for name, content in before.items()},
+        "solution/solve.sh": f"#!/bin/bash\ncd /app && {solution}\n",
+        "tests/test.sh": _verifier({bystander: before[bystander]} | changed),
+    }
+
+
+def _verifier(expected: dict[str, str | None]) -> str:
+    """Scores 1 only if /app holds exactly what is expected, so that deleting or creating too much fails."""
+    checks = ["entries=(/app/**/*)", f"(( ${{#entries[@]}} == {len(expected)} ))"]
+    for name, text in expected.items():
+        path = f"/app/{name}"
+        state = (
+            f"-d {path}"
+            if text is None
+            else f'-f {path} && "$(<{path})" == {text}'
+            if text
+            else f"-f {path} && ! -s {path}"
+        )
+        checks.append(f"[[ ! -L {path} && {state} ]]")
+    condition = " &&\n  ".join(checks)
+    verdict = f"if {condition}\nthen echo 1; else echo 0; fi >/logs/verifier/reward.txt"
+    return f"#!/bin/bash\nshopt -s dotglob globstar nullglob\n{verdict}\n"

@@ -1,0 +1,1 @@
+"""Fully asynchronous reinforcement learning for language-model agents."""

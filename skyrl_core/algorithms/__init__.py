@@ -1,0 +1,1 @@
+"""Pure functions: advantages, loss weights and losses."""

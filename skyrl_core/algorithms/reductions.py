@@ -1,0 +1,26 @@
+"""Loss reductions as token weights.
+
+The weights are fixed over the whole batch before it is split, so the loss is a plain weighted sum, and neither
+micro-batches nor ranks can change it.
+"""
+
+from collections.abc import Sequence
+
+
+def token_weights(
+    reduction: str, trained_tokens: Sequence[int], advantages: Sequence[float], context_window: int
+) -> list[float]:
+    """The weight of each token of each episode. Pass every unmasked episode, also those that train no token."""
+    episodes = len(trained_tokens)
+    match reduction:
+        case "token_mean":
+            denominators = [sum(trained_tokens)] * episodes
+        case "sequence_mean":
+            denominators = [tokens * episodes for tokens in trained_tokens]
+        case "seq_mean_token_sum_norm":
+            denominators = [episodes * context_window] * episodes
+        case "seq_mean_token_sum_norm_global":
+            denominators = [sum(advantage != 0 for advantage in advantages) * context_window] * episodes
+        case _:
+            raise ValueError(f"Unknown loss reduction {reduction!r}")
+    return [1 / denominator if denominator else 0.0 for denominator in denominators]

@@ -1,0 +1,1 @@
+"""One strict, typed schema, composed by Hydra."""

@@ -1,0 +1,9 @@
+"""The two ways in which a run ends with a message instead of a traceback."""
+
+
+class UserError(ValueError):
+    """A mistake in the config, the data or the machine's set-up. The program exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started cannot go on. The program exits with status 1."""

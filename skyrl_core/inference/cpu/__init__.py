@@ -1,0 +1,23 @@
+"""A vLLM platform plugin that runs the official wheel, which has no CPU kernels, on a CPU.
+
+vLLM's scheduler, prefix cache, model code and weight updates all run unchanged. Only the kernels are ours.
+"""
+
+import os
+
+ENABLE_VARIABLE = "SKYRL_CORE_CPU_ENGINE"
+
+ENVIRONMENT = {
+    ENABLE_VARIABLE: "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # "cpu" would make vLLM skip its plugins.
+    "VLLM_TARGET_DEVICE": "cuda",
+    # Not empty: vLLM takes that for a Ray worker whose GPU comes later, and keeps Triton on.
+    "CUDA_VISIBLE_DEVICES": "-1",
+}
+
+
+def platform_name() -> str | None:
+    """The entry point. It applies only in our own CPU engines, so that other uses of vLLM are left alone."""
+    return f"{__name__}.platform.TorchCpuPlatform" if os.environ.get(ENABLE_VARIABLE) == "1" else None

@@ -1,0 +1,31 @@
+"""vLLM's CPU platform, without its compiled kernels or Triton."""
+
+from typing import TYPE_CHECKING
+from unittest.mock import patch
+
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel has none for a CPU."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True  # the runner that needs no Triton
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        parallel = vllm_config.parallel_config
+        executor = parallel.distributed_executor_backend
+        parallel.worker_cls = f"{__package__}.worker.TorchCpuWorker"
+        with patch("vllm.triton_utils.HAS_TRITON", True):
+            super().check_and_update_config(vllm_config)
+        # The base class asks for another process only to bind threads to cores, which we do not do.
+        parallel.distributed_executor_backend = executor
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False

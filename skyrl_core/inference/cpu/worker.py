@@ -1,0 +1,33 @@
+"""vLLM's CPU worker, with torch functions in place of the kernels that the wheel lacks."""
+
+from typing import Any
+
+import torch
+from vllm import _cpu_ops
+from vllm.v1.worker.cpu import sampler
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from skyrl_core.inference.cpu import attention, batching, sampling
+
+# Each has the name and the argument order of the function in `vllm._cpu_ops` that it replaces.
+_KERNELS = (
+    attention.cpu_attn_get_scheduler_metadata,
+    attention.cpu_attn_reshape_and_cache,
+    attention.cpu_attention_with_kv_cache,
+    batching.prepare_prefill_inputs_cpu,
+    batching.prepare_pos_seq_lens_cpu,
+    batching.combine_sampled_and_draft_tokens_cpu,
+    batching.post_update_cpu,
+    batching.gather_block_table_cpu,
+    batching.compute_slot_mapping_cpu,
+    sampling.gumbel_sample_cpu,
+)
+
+
+class TorchCpuWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for kernel in _KERNELS:
+            setattr(_cpu_ops, kernel.__name__, kernel)
+        sampler.apply_top_k_top_p = sampling.apply_top_k_top_p
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+        super().__init__(*args, **kwargs)

@@ -1,0 +1,40 @@
+"""Methods that vLLM mixes into the worker that holds the model."""
+
+import multiprocessing
+import os
+import threading
+from typing import Any
+
+import skyrl_core.weight_sync.gloo  # noqa: F401  (registers the transport in the worker's process)
+from skyrl_core.weight_sync.digest import digest
+
+# The checkpoint tensors that vLLM stacks into one.
+_FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+
+
+class WorkerExtension:
+    model_runner: Any
+
+    def exit_with_parent(self) -> None:
+        """An actor that is killed outright must not leave its model in memory."""
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+
+        def watch() -> None:
+            parent.join()
+            os._exit(1)
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def tensor_layout(self) -> dict[str, tuple[list[str], list[int]]]:
+        """For each parameter: the checkpoint tensors that it is stacked from, and its shape."""
+        layout = {}
+        for name, parameter in self.model_runner.get_model().named_parameters():
+            fused = next((module for module in _FUSED if f".{module}." in name), None)
+            parts = [name.replace(fused, part) for part in _FUSED[fused]] if fused else [name]
+            layout[name] = (parts, list(parameter.shape))
+        return layout
+
+    def digests(self, names: list[str]) -> list[str]:
+        model = self.model_runner.get_model()
+        return [digest(model.get_parameter(name)) for name in names]

@@ -1,0 +1,1 @@
+"""The FSDP2 policy and its optimiser."""

@@ -1,0 +1,30 @@
+"""Set-up that every process of a run shares."""
+
+import os
+import sys
+from pathlib import Path
+
+# Each of these libraries contacts an outside address unless it is told not to.
+NO_PHONING_HOME = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HARBOR_TELEMETRY": "0",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_MODE": "PRODUCTION",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def stop_phoning_home() -> dict[str, str]:
+    """Call before importing those libraries. A value that the user has set stays. Returns the values in force."""
+    return {name: os.environ.setdefault(name, value) for name, value in NO_PHONING_HOME.items()}
+
+
+def redirect_output(log_file: Path) -> None:
+    """Append what this process and its children print, native code included, to a file."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with log_file.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)

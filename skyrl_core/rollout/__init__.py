@@ -1,0 +1,1 @@
+"""Running environments, and judging how their episodes ended."""

@@ -1,0 +1,61 @@
+"""What an environment must offer. The config's `environment_class` names the class."""
+
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+from skyrl_core.trajectory import Task
+
+Split = Literal["train", "val"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as plain data."""
+
+    lineage: tuple[str, ...]
+    """Its class name, then its base classes', nearest first."""
+    message: str
+    infrastructure: bool = False
+    """The endpoint, an engine or the sandbox provider failed, not the model."""
+    time_limit_sec: float | None = None
+    """Set where the failure is the agent's running out of time."""
+
+    @classmethod
+    def of(
+        cls, error: BaseException, *, infrastructure: bool = False, time_limit_sec: float | None = None
+    ) -> "Failure":
+        return cls(tuple(base.__name__ for base in type(error).__mro__), str(error), infrastructure, time_limit_sec)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reward: float | None
+    failure: Failure | None = None
+
+
+class Environment(Protocol):
+    def __init__(self, config: Config, run_dir: Path) -> None:
+        """Runs once in each rollout worker. Heavy imports belong here."""
+
+    @staticmethod
+    def load_tasks(config: Config, split: Split) -> list[Task]:
+        """Runs in the driver, before any actor starts. Raise `UserError` for whatever would keep the tasks from running."""
+        ...
+
+    async def run(self, task: Task, name: str, api_base: str) -> Outcome:
+        """Plays one episode against the OpenAI endpoint at `api_base`. `name` is unique, and safe as a file name.
+
+        Many run at once on one event loop. An exception that escapes masks the episode.
+        """
+        ...
+
+
+def environment_class(config: Config) -> type[Environment]:
+    try:
+        return pkgutil.resolve_name(config.environment_class)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"environment_class={config.environment_class} cannot be loaded: {error}") from None

@@ -1,0 +1,53 @@
+"""Whether an episode's ending is passed through, scored zero or masked. An infrastructure fault is never the model's."""
+
+import math
+
+from skyrl_core.config.schema import Harbor
+from skyrl_core.rollout.environment import Failure, Outcome
+from skyrl_core.trajectory import Branch, Episode, Treatment
+
+# A timeout is ours if syncs held the attempt for more than this share of its limit.
+_MOST_HELD_SHARE = 0.1
+
+
+def judge(outcome: Outcome, branches: list[Branch], rules: Harbor, *, gateway_fault: bool, held_sec: float) -> Episode:
+    failure, reward = outcome.failure, outcome.reward
+    error = failure.lineage[0] if failure else None
+    if failure:
+        treatment = _treatment(failure, rules, gateway_fault, held_sec)
+    elif gateway_fault:  # the agent swallowed the error, and was scored on an episode that we cut short
+        treatment, error = "mask", "GatewayError"
+    else:
+        treatment = "passthrough"
+
+    if treatment == "zero":
+        return Episode(branches, 0.0, "zero", error)
+    if treatment == "mask":
+        return Episode(branches, None, "mask", error)
+    if reward is None or not math.isfinite(reward):
+        return Episode(branches, None, "mask", error or ("NoReward" if reward is None else "NonFiniteReward"))
+    return Episode(branches, float(reward), "passthrough", error)
+
+
+def _treatment(failure: Failure, rules: Harbor, gateway_fault: bool, held_sec: float) -> Treatment:
+    if not rules.enable_error_classification:
+        return "mask"
+    if failure.time_limit_sec is not None and (gateway_fault or held_sec > _MOST_HELD_SHARE * failure.time_limit_sec):
+        return "mask"
+    listed: dict[Treatment, list[str]] = {
+        "passthrough": rules.passthrough_exceptions,
+        "mask": rules.mask_exceptions,
+        "zero": rules.zero_exceptions,
+    }
+    for name in failure.lineage:
+        for treatment, names in listed.items():
+            if name in names:
+                return treatment
+    return "mask" if failure.infrastructure or gateway_fault else rules.default_error_treatment
+
+
+def judge_group(episodes: list[Episode], rules: Harbor) -> list[Episode]:
+    """Without error classification, one error masks its whole group."""
+    if rules.enable_error_classification or not any(episode.error for episode in episodes):
+        return episodes
+    return [Episode(episode.branches, None, "mask", episode.error) for episode in episodes]

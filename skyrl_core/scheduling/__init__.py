@@ -1,0 +1,1 @@
+"""Admission and batching, as a pure state machine."""

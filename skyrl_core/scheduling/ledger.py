@@ -1,0 +1,104 @@
+"""Which groups may start, and which train next.
+
+Every (epoch, task) that is admitted has exactly one fate: it is taken into a batch, or dropped with a reason.
+
+Step t trains weight version t - 1, so a group admitted under version v must train by step v + 1 + max_staleness: its
+deadline. The ledger keeps one promise: the open groups, oldest first, fit into the coming steps within their
+deadlines. `admit` refuses a group that would break it, and `take_batch` waits rather than break it. So no group ever
+expires, a slow one cannot be starved, and once all running groups have ended, a batch is ready or a place is free.
+"""
+
+import random
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Ticket:
+    number: int
+    """Counts admissions, so a lower number is an older group."""
+    epoch: int
+    task: int
+    deadline: int
+
+
+class Ledger:
+    def __init__(
+        self,
+        *,
+        tasks: int,
+        epochs: int,
+        batch_size: int,
+        max_steps: int | None,
+        max_staleness: int,
+        max_running: int,
+        seed: int,
+    ) -> None:
+        self._tasks, self._supply, self._seed = tasks, tasks * epochs, seed
+        self._batch_size, self._max_staleness, self._max_running = batch_size, max_staleness, max_running
+        self.total_steps = min(self._supply // batch_size, max_steps or self._supply)
+        self.steps_taken = 0
+        self.version = 0
+        """The weights that the engines serve. The loop sets it after each sync."""
+        self._admitted = 0
+        self._order: list[int] = []
+        self._open: dict[Ticket, bool] = {}  # oldest first; true once finished
+        self._running = 0
+
+    @property
+    def running(self) -> int:
+        return self._running
+
+    @property
+    def buffered(self) -> int:
+        return len(self._open) - self._running
+
+    @property
+    def exhausted(self) -> bool:
+        """No further batch can come: the steps are done, or drops have left too few tasks to fill one."""
+        remaining = len(self._open) + self._supply - self._admitted
+        return self.steps_taken == self.total_steps or remaining < self._batch_size
+
+    def admit(self) -> Ticket | None:
+        deadline = min(self.version + 1 + self._max_staleness, self.total_steps)
+        places = (deadline - self.steps_taken) * self._batch_size
+        if len(self._open) >= places or self._running >= self._max_running or self._admitted == self._supply:
+            return None
+        epoch, position = divmod(self._admitted, self._tasks)
+        if position == 0:
+            self._order = random.Random(f"{self._seed}/{epoch}").sample(range(self._tasks), self._tasks)
+        ticket = Ticket(self._admitted, epoch, self._order[position], deadline)
+        self._admitted += 1
+        self._running += 1
+        self._open[ticket] = False
+        return ticket
+
+    def finish(self, ticket: Ticket) -> None:
+        assert self._open[ticket] is False, "a group finishes once"
+        self._open[ticket] = True
+        self._running -= 1
+
+    def drop(self, ticket: Ticket) -> None:
+        """Frees the group's place for another task."""
+        if not self._open.pop(ticket):
+            self._running -= 1
+
+    def take_batch(self) -> list[Ticket] | None:
+        """The oldest finished groups, unless there are too few, or taking them would make a running one late."""
+        if self.buffered < self._batch_size:
+            return None
+        batch = [ticket for ticket, finished in self._open.items() if finished][: self._batch_size]
+        chosen, step = set(batch), self.steps_taken + 1
+        waiting = (ticket for ticket in self._open if ticket not in chosen)
+        if any(ticket.deadline < step + 1 + place // self._batch_size for place, ticket in enumerate(waiting)):
+            return None
+        for ticket in batch:
+            del self._open[ticket]
+        self.steps_taken = step
+        return batch
+
+    def close(self) -> list[Ticket]:
+        """Drops and returns the groups that the run's end leaves open."""
+        leftovers = list(self._open)
+        for ticket in leftovers:
+            self.drop(ticket)
+        return leftovers

@@ -1,0 +1,1 @@
+"""The one loop, and the processes that it drives."""

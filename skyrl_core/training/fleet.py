@@ -1,0 +1,191 @@
+"""The actors of a run: placing them, calling them within a deadline, and ending them."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import RunError
+from skyrl_core.inference.engine import Engine, EngineSettings
+from skyrl_core.process import stop_phoning_home
+from skyrl_core.training.layout import Layout
+from skyrl_core.training.model_source import ModelSource
+from skyrl_core.training.rank_actor import RankActor
+from skyrl_core.training.worker_actor import WorkerActor
+
+# Ray's default of 1,000 calls would be a hidden cap on trials, and would queue a sync behind them.
+_UNLIMITED_CALLS = 1_000_000
+# A bundle must hold something. Actors reserve no whole CPUs, so that a laptop can run more of them than it has cores.
+_TOKEN_CPU = 0.001
+_CLOSE_SEC = 15
+_PASSED_TO_VLLM = {
+    "gpu_memory_utilization",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "enforce_eager",
+}
+
+
+class EngineActor(Engine):
+    def __init__(self, settings: EngineSettings, log_file: Path) -> None:
+        super().__init__(settings, ray.util.get_node_ip_address(), log_file)
+
+
+class Fleet:
+    def __init__(self, config: Config, model: ModelSource, layout: Layout, run_dir: Path) -> None:
+        self._config, self._model, self._layout, self._run_dir = config, model, layout, run_dir
+        self._names: dict[Any, str] = {}
+        self._placement_groups: list[Any] = []
+        self.ranks: list[Any] = []
+        self.engines: list[Any] = []
+        self.workers: list[Any] = []
+
+    async def start(self) -> None:
+        """All actors load at the same time."""
+        await self._place()
+        host, port = await self.call(self.ranks[0], "open_rendezvous")
+        await asyncio.gather(
+            self.call_all(self.ranks, "start", host, port),
+            self.call_all(self.engines, "start"),
+            *(
+                self.call(worker, "start", self._config, self._run_dir, index, self._model, self.engines)
+                for index, worker in enumerate(self.workers)
+            ),
+        )
+
+    async def call(self, actor: Any, method: str, *arguments: Any) -> Any:
+        """A failure names the actor and its log."""
+        try:
+            return await getattr(actor, method).remote(*arguments)
+        except ray.exceptions.RayError as error:
+            name = self._names[actor]
+            if isinstance(error, ray.exceptions.RayTaskError):
+                what = f"failed in {method}: {type(error.cause).__name__}: {error.cause}"
+            else:
+                what = f"died ({type(error).__name__})"
+            raise RunError(f"{name} {what}; see {self._log_file(name)}") from error
+
+    async def call_all(self, actors: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
+        return await asyncio.gather(*(self.call(actor, method, *arguments) for actor in actors))
+
+    async def watch(self, on_trials_in_flight: Callable[[int], None]) -> None:
+        """Ends, by raising, as soon as any actor has died, even one that nobody is waiting for."""
+        while True:
+            trials, *_ = await asyncio.gather(self.call_all(self.workers, "ping"), self.call_all(self.engines, "ping"))
+            on_trials_in_flight(sum(trials))
+            await asyncio.sleep(1)
+
+    async def watch_ranks(self) -> None:
+        """Apart from `watch`, because a rank answers only between its other calls."""
+        while True:
+            await self.call_all(self.ranks, "__ray_ready__")
+            await asyncio.sleep(5)
+
+    async def close(self) -> None:
+        # Workers go first, so that their trials see a cancellation and not a dead engine.
+        for actors in (self.workers, self.engines):
+            with suppress(TimeoutError):
+                closing = [self.call(actor, "close") for actor in actors]
+                await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSE_SEC)
+        for actor in self._names:
+            ray.kill(actor)
+        for group in self._placement_groups:
+            ray.util.remove_placement_group(group)
+
+    async def _place(self) -> None:
+        config, layout = self._config, self._layout
+        nodes, per_node = config.trainer.placement.policy_num_nodes, config.trainer.placement.policy_num_gpus_per_node
+        engines, gpus = config.generator.num_inference_engines, int(layout.device == "cuda")
+        # Ranks are placed first and a node at a time, so that a shard group stays within a node.
+        bundle = {"CPU": _TOKEN_CPU, "GPU": gpus} if gpus else {"CPU": _TOKEN_CPU}
+        places = []
+        for _ in range(nodes):
+            places += await self._reserve([bundle] * per_node, "STRICT_PACK")
+        engine_places = places if layout.shares_gpus else await self._reserve([bundle] * engines, "SPREAD")
+        share = gpus / 2 if layout.shares_gpus else gpus
+
+        for rank, place in enumerate(places):
+            options = {"scheduling_strategy": place, "num_gpus": share}
+            arguments = (config, self._model, layout, rank)
+            self.ranks.append(self._spawn(RankActor, f"learner-{rank}", per_node, arguments, options))
+        for index in range(engines):
+            options = {
+                "scheduling_strategy": engine_places[index],
+                "num_gpus": share,
+                "max_concurrency": _UNLIMITED_CALLS,
+            }
+            self.engines.append(
+                self._spawn(EngineActor, f"engine-{index}", engines, (self._engine_settings(),), options)
+            )
+        for index in range(config.rollout_workers):
+            options = {"scheduling_strategy": "SPREAD", "max_concurrency": _UNLIMITED_CALLS}
+            self.workers.append(self._spawn(WorkerActor, f"rollout-{index}", layout.cpus_per_node, (), options))
+
+    async def _reserve(self, bundles: list[dict[str, float]], strategy: str) -> list[Any]:
+        group = ray.util.placement_group(bundles, strategy)
+        self._placement_groups.append(group)
+        await group.ready()
+        return [PlacementGroupSchedulingStrategy(group, index) for index in range(len(bundles))]
+
+    def _spawn(self, kind: type, name: str, peers: int, arguments: tuple, options: dict[str, Any]) -> Any:
+        """`peers` actors of this kind divide a node's cores between them."""
+        variables = stop_phoning_home() | {
+            "HOME": os.path.expanduser("~"),  # a private Ray runs under another one
+            "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),  # for a user's own environment
+            "TOKENIZERS_PARALLELISM": "false",
+            # Ray would give an actor uvloop, which has aborted under the churn of sandboxes' sockets.
+            "RAY_USE_UVLOOP": "0",
+            # litellm's own cap is 500 connections.
+            "AIOHTTP_CONNECTOR_LIMIT": "0",
+            "AIOHTTP_CONNECTOR_LIMIT_PER_HOST": "0",
+            # The gateway is on loopback, and a proxy could not reach it.
+            "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
+        }
+        if self._layout.single_node:
+            variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if self._layout.device == "cpu":
+            # Learner and engines take turns on the same cores, where threads that spin would starve the other.
+            variables |= {
+                "OMP_NUM_THREADS": str(max(1, self._layout.cpus_per_node // peers)),
+                "OMP_WAIT_POLICY": "PASSIVE",
+            }
+        remote = ray.remote(kind).options(num_cpus=0, runtime_env={"env_vars": variables}, **options)
+        actor = remote.remote(*arguments, self._log_file(name))
+        self._names[actor] = name
+        return actor
+
+    def _log_file(self, name: str) -> Path:
+        return self._run_dir / "logs" / f"{name}.log"
+
+    def _engine_settings(self) -> EngineSettings:
+        generator = self._config.generator
+        arguments = generator.model_dump(include=_PASSED_TO_VLLM)
+        arguments |= generator.engine_init_kwargs.model_dump(include={"kv_cache_memory_bytes"}, exclude_none=True)
+        return EngineSettings(
+            model_dir=self._model.folder,
+            device=self._layout.device,
+            dtype=self._layout.engine_dtype,
+            transport=self._layout.transport,
+            context_window=self._model.context_window,
+            records_kept_sets=generator.sampling_params.sampling.records_kept_sets,
+            stop_token_ids=self._model.stop_token_ids,
+            vllm_arguments=arguments,
+        )
+
+
+async def within[T](config: Config, limit: str, what: str, work: Awaitable[T]) -> T:
+    """Awaits `work` for at most `trainer.timeouts.<limit>`."""
+    seconds = getattr(config.trainer.timeouts, limit)
+    try:
+        return await asyncio.wait_for(work, seconds)
+    except TimeoutError:
+        raise RunError(f"{what} did not finish within trainer.timeouts.{limit}={seconds:g}") from None

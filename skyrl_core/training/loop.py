@@ -1,0 +1,139 @@
+"""The one training loop. Synchronous training is the same loop at staleness 0."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from skyrl_core.config.schema import Config
+from skyrl_core.tracking.metrics import evaluation_metrics, reward_metrics, staleness_metrics
+from skyrl_core.tracking.progress import Progress
+from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.training.batch import deal, weigh_episodes
+from skyrl_core.training.fleet import Fleet, within
+from skyrl_core.training.layout import Layout
+from skyrl_core.training.model_source import ModelSource
+from skyrl_core.training.rollouts import Batch, Rollouts
+from skyrl_core.training.sync import PROBE_TEXTS, WeightSync
+from skyrl_core.trajectory import Task
+
+logger = logging.getLogger(__name__)
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        config: Config,
+        model: ModelSource,
+        layout: Layout,
+        train_tasks: Sequence[Task],
+        val_tasks: Sequence[Task],
+        folder: RunFolder,
+        progress: Progress,
+    ) -> None:
+        self._config, self._model, self._layout = config, model, layout
+        self._val_tasks, self._folder, self._progress = val_tasks, folder, progress
+        self.fleet = Fleet(config, model, layout, folder.path)
+        self.weights = WeightSync(self.fleet)
+        self.rollouts = Rollouts(config, self.fleet, folder, train_tasks)
+        self.step = 0
+
+    async def run(self) -> None:
+        """Supervises the loop: the first failure of any part cancels the rest."""
+        try:
+            await within(self._config, "startup_sec", "Start-up", self._start())
+            async with asyncio.TaskGroup() as tasks:
+                supervisors = [self.fleet.watch(self._show_load), self.fleet.watch_ranks(), self.rollouts.run()]
+                training = tasks.create_task(self._train())  # first, so that step 0's evaluation is served first
+                background = [tasks.create_task(supervisor) for supervisor in supervisors]
+                await training
+                for task in background:
+                    task.cancel()
+        finally:
+            self._progress.phase = "stopping"
+            await self.fleet.close()
+            self.rollouts.close()
+
+    async def _start(self) -> None:
+        self._progress.phase = "starting the learner, engines and rollout workers"
+        tokenizer, _ = await asyncio.gather(asyncio.to_thread(self._model.tokenizer), self.fleet.start())
+        await self.weights.connect()
+        # The engines have these weights already. Sending them proves the path before any work depends on it.
+        await self.weights.sync(0)
+        prompts = [tokenizer.encode(text)[:16] for text in PROBE_TEXTS]
+        dtype = "bfloat16" if self._layout.device == "cuda" else self._layout.engine_dtype
+        gap = await self.weights.probe(prompts, self._config.generator.sampling_params.sampling, dtype)
+        logger.info("Engines and learner agree: mean logprob gap %.2g", gap)
+
+    async def _train(self) -> None:
+        """Waits for a batch, the learner and the sync in turn. Rollouts go on throughout, within the staleness bound."""
+        trainer, ledger = self._config.trainer, self.rollouts.ledger
+        self._progress.total_steps = ledger.total_steps
+        if trainer.eval_before_train and self._val_tasks:
+            self._record(await self._evaluate())
+        while True:
+            began = time.monotonic()
+            self._progress.phase = "waiting for rollouts"
+            batch = await self.rollouts.next_batch()
+            if batch is None:
+                break
+            metrics = {"timing/wait": time.monotonic() - began}
+            metrics |= await self._update(batch)
+            try:
+                metrics |= await self._sync()
+                metrics["timing/step"] = time.monotonic() - began
+                last = ledger.exhausted
+                if self._val_tasks and trainer.eval_interval > 0 and (last or self.step % trainer.eval_interval == 0):
+                    metrics |= await self._evaluate()
+            finally:  # the update has happened, whatever came after it
+                self._record(metrics)
+            if trainer.hf_save_interval > 0 and self.step % trainer.hf_save_interval == 0:
+                await self._export()
+        await self._export()
+
+    async def _update(self, batch: Batch) -> dict[str, float]:
+        self._progress.phase = "training"
+        trainer, fleet = self._config.trainer, self.fleet
+        began, finished_before = time.monotonic(), self.rollouts.finished_groups
+        episodes = weigh_episodes(batch.groups, trainer.algorithm, self._model.context_window)
+        plans = deal(episodes, len(fleet.ranks), trainer.micro_train_batch_size_per_gpu)
+        calls = [fleet.call(rank, "train", plan) for rank, plan in zip(fleet.ranks, plans, strict=True)]
+        metrics = (await within(self._config, "learner_sec", f"Step {self.step + 1}", asyncio.gather(*calls)))[0]
+        metrics |= reward_metrics(batch.groups) | staleness_metrics(batch.groups, version=self.step)
+        self.step += 1
+        for ticket in batch.tickets:
+            self.rollouts.settle(ticket, step=self.step)
+        return metrics | {
+            "timing/train": time.monotonic() - began,
+            "async/groups_finished_while_training": self.rollouts.finished_groups - finished_before,
+            "async/groups_dropped": self.rollouts.dropped_groups,
+        }
+
+    async def _sync(self) -> dict[str, float]:
+        self._progress.phase = "syncing weights"
+        began = time.monotonic()
+        await within(self._config, "sync_sec", f"Weight sync {self.step}", self.weights.sync(self.step))
+        self.rollouts.serve_version(self.step)
+        return {"timing/sync": time.monotonic() - began}
+
+    async def _evaluate(self) -> dict[str, float]:
+        """No sync happens meanwhile, so it measures exactly this step's weights."""
+        self._progress.phase = "evaluating"
+        began = time.monotonic()
+        groups = await self.rollouts.evaluate(self._val_tasks, self.step)
+        return evaluation_metrics(groups) | {"timing/eval": time.monotonic() - began}
+
+    async def _export(self) -> None:
+        folder = self._folder.export_folder(self.step)
+        if folder != self._progress.exported:
+            self._progress.phase = "exporting"
+            exporting = self.fleet.call_all(self.fleet.ranks, "export", folder)
+            await within(self._config, "learner_sec", "The export", exporting)
+            self._progress.exported = folder
+
+    def _record(self, metrics: dict[str, float]) -> None:
+        self._folder.record_step(self.step, metrics)
+        self._progress.record_step(self.step, metrics)
+
+    def _show_load(self, trials_in_flight: int) -> None:
+        self._progress.trials_in_flight, self._progress.buffered = trials_in_flight, self.rollouts.ledger.buffered

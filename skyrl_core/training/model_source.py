@@ -1,0 +1,123 @@
+"""Finds the model, downloads it once, and checks that we can train it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+# A recurrent layer would carry its state from one packed episode into the next.
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: str
+    parameters: int
+    context_window: int
+    stop_token_ids: list[int]
+    chat_template: str
+
+    def tokenizer(self) -> Any:
+        """With the template that training uses."""
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        tokenizer.chat_template = self.chat_template
+        return tokenizer
+
+
+def find_model(config: Config) -> ModelSource:
+    name, options = config.trainer.policy.model.path, config.generator.engine_init_kwargs
+    assert name is not None
+    folder = _local_folder(name)
+    from safetensors import SafetensorError
+    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+    try:
+        architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        has_defaults = (folder / "generation_config.json").exists()
+        generation = GenerationConfig.from_pretrained(folder) if has_defaults else architecture
+        parameters = _count_parameters(folder)
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise UserError(f"The model {name} cannot be loaded: {_first_line(error)}") from None
+    _check_architecture(name, architecture)
+
+    listed = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    stop_token_ids = sorted({tokenizer.eos_token_id, *listed} - {None})
+    if not stop_token_ids:
+        raise UserError(f"The model {name} names no end-of-sequence token")
+    longest = getattr(architecture, "max_position_embeddings", None)
+    window = options.max_model_len or longest
+    if window is None or (longest and window > longest):
+        raise UserError(f"Set generator.engine_init_kwargs.max_model_len within the model's {longest} positions")
+    template = _chat_template(name, tokenizer, options.custom_chat_template_chat_completion_path)
+    return ModelSource(str(folder), parameters, window, stop_token_ids, template)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _local_folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"trainer.policy.model.path: the folder {name} does not exist")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        raise UserError(
+            f"trainer.policy.model.path: {name} is not a folder, and the Hugging Face Hub did not give a model of that "
+            f"name ({_first_line(error)})"
+        ) from None
+
+
+def _count_parameters(folder: Path) -> int:
+    from safetensors import safe_open
+
+    total = 0
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "numpy") as file:
+            total += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    if not total:
+        raise ValueError("it has no weights in safetensors format")
+    return total
+
+
+def _check_architecture(name: str, architecture: Any) -> None:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"The model {name} is a {architecture.model_type}, not a causal language model")
+    unsupported = sorted(set(getattr(architecture, "layer_types", None) or []) - _PACKABLE_LAYERS)
+    if getattr(MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)], "_is_stateful", False):
+        unsupported.append("recurrent state")
+    unsupported += [
+        key for key in ("attn_logit_softcapping", "quantization_config") if getattr(architecture, key, None)
+    ]
+    if unsupported:
+        raise UserError(f"The learner cannot train {name}, which has {', '.join(unsupported)}")
+
+
+def _chat_template(name: str, tokenizer: Any, path: str | None) -> str:
+    if path is None and not tokenizer.chat_template:
+        raise UserError(
+            f"The model {name} has no chat template; set "
+            "generator.engine_init_kwargs.custom_chat_template_chat_completion_path"
+        )
+    try:
+        template = Path(path).expanduser().read_text("utf-8-sig") if path else tokenizer.get_chat_template()
+        tokenizer.apply_chat_template(
+            [{"role": "user", "content": "Hello"}], chat_template=template, add_generation_prompt=True, tokenize=False
+        )
+    except Exception as error:  # a template is a program, and may raise anything
+        raise UserError(f"The chat template of {path or name} cannot be used: {_first_line(error)}") from None
+    return template

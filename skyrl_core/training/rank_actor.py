@@ -1,0 +1,118 @@
+"""A learner rank as a Ray actor. It runs one call at a time, in order, so that the ranks' collectives always match."""
+
+import shutil
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from skyrl_core.config.schema import Config
+from skyrl_core.process import redirect_output
+from skyrl_core.rollout.spool import read_group
+from skyrl_core.training.batch import RankPlan
+from skyrl_core.training.layout import Layout
+from skyrl_core.training.model_source import ModelSource
+from skyrl_core.trajectory import Branch
+
+if TYPE_CHECKING:
+    from skyrl_core.learner.learner import LearnerSettings
+
+
+def learner_settings(config: Config, model_dir: str, device: str) -> "LearnerSettings":
+    from skyrl_core.algorithms.losses import LossSettings
+    from skyrl_core.learner.learner import LearnerSettings
+
+    algorithm, policy = config.trainer.algorithm, config.trainer.policy
+    optimizer = policy.optimizer_config
+    cap = algorithm.tis_imp_ratio_cap if algorithm.use_tis else None
+    return LearnerSettings(
+        model_dir=model_dir,
+        device=device,
+        temperature=config.generator.sampling_params.temperature,
+        loss=LossSettings(algorithm.eps_clip_low, algorithm.eps_clip_high, algorithm.clip_reference, cap),
+        lr=optimizer.lr,
+        betas=(optimizer.adam_betas[0], optimizer.adam_betas[1]),
+        weight_decay=optimizer.weight_decay,
+        max_grad_norm=optimizer.max_grad_norm,
+        shards=policy.fsdp_config.fsdp_size,
+        reshard_after_forward=policy.fsdp_config.reshard_after_forward,
+        gradient_checkpointing=config.trainer.gradient_checkpointing,
+    )
+
+
+class RankActor:
+    def __init__(self, config: Config, model: ModelSource, layout: Layout, rank: int, log_file: Path) -> None:
+        redirect_output(log_file)
+        self._config, self._model, self._layout, self._rank = config, model, layout, rank
+        self._host = ray.util.get_node_ip_address()
+        self._listener: socket.socket | None = None
+
+    def open_rendezvous(self) -> tuple[str, int]:
+        """On rank 0. The socket stays bound, so no other job can take its port."""
+        self._listener = socket.create_server((self._host, 0), backlog=1024)
+        return self._listener.getsockname()
+
+    def start(self, host: str, port: int) -> None:
+        import torch
+        import torch.distributed as dist
+
+        from skyrl_core.learner.learner import Learner
+
+        limits, ranks = self._config.trainer.timeouts, self._config.learner_ranks
+        timeout = timedelta(seconds=max(limits.startup_sec, limits.learner_sec))
+        listening = self._listener.detach() if self._listener else None
+        store = dist.TCPStore(host, port, ranks, self._rank == 0, timeout, master_listen_fd=listening, use_libuv=False)
+        if self._layout.device == "cuda":
+            torch.cuda.set_device(0)  # Ray shows a rank only its own GPU
+        backend = "nccl" if self._layout.device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=self._rank, world_size=ranks, timeout=timeout)
+        self._learner = Learner(learner_settings(self._config, self._model.folder, self._layout.device))
+
+        from skyrl_core.weight_sync.sender import RoundedWeights
+
+        dtype = getattr(torch, self._layout.engine_dtype)
+        self._weights = RoundedWeights(dict(self._learner.model.named_parameters()), dtype)
+
+    def connect(self, engines: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of every tensor that a sync sends."""
+        from skyrl_core.weight_sync.sender import WeightSender
+
+        self._sender = WeightSender(self._weights, engines, self._layout.transport, self._host, self._rank)
+        return {tensor.name: tensor.shape for tensor in self._weights.metadata}
+
+    def train(self, plan: RankPlan) -> dict[str, float]:
+        from skyrl_core.learner.packing import Sample
+
+        group_at = lru_cache(maxsize=16)(read_group)
+        return self._learner.step(
+            [
+                Sample(group_at(Path(e.path)).episodes[e.index].branches, e.advantage, e.token_weight)
+                for e in micro_batch
+            ]
+            for micro_batch in plan
+        )
+
+    def logprobs(self, branches: list[Branch]) -> list[float]:
+        from skyrl_core.learner.packing import Sample
+
+        return self._learner.logprobs([Sample(branches, 0.0, 0.0)])
+
+    def send_weights(self, version: int) -> None:
+        self._sender.send(version)
+
+    def digests(self, stacks: list[list[str]]) -> list[str]:
+        return self._sender.digests(stacks)
+
+    def export(self, folder: Path) -> None:
+        """The folder appears only when it is whole."""
+        partial = folder.with_name(f".{folder.name}.partial")
+        if self._rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+        self._learner.export(partial)
+        if self._rank == 0:
+            self._model.tokenizer().save_pretrained(partial)
+            partial.rename(folder)

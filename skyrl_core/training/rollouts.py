@@ -1,0 +1,133 @@
+"""Keeps the rollout workers as busy as the ledger allows, and hands out batches."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import RunError
+from skyrl_core.rollout.worker import GroupRequest
+from skyrl_core.scheduling.ledger import Ledger, Ticket
+from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.training.fleet import Fleet, within
+from skyrl_core.trajectory import GroupSummary, Task
+
+# Refilling stops after this many wholly masked groups in a row, or two batches' worth if that is more.
+_MOST_MASKED_IN_A_ROW = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    tickets: list[Ticket]
+    groups: list[GroupSummary]
+
+
+class Rollouts:
+    def __init__(self, config: Config, fleet: Fleet, folder: RunFolder, tasks: Sequence[Task]) -> None:
+        self._config, self._fleet, self._folder, self._tasks = config, fleet, folder, tasks
+        trainer = config.trainer
+        self.ledger = Ledger(
+            tasks=len(tasks),
+            epochs=trainer.epochs,
+            batch_size=trainer.train_batch_size,
+            max_steps=trainer.max_steps,
+            max_staleness=config.max_staleness,
+            max_running=trainer.fully_async.num_parallel_generation_workers,
+            seed=trainer.seed,
+        )
+        self._unsettled: dict[Ticket, GroupSummary | None] = {}
+        self._episodes_by_worker = [0] * config.rollout_workers
+        self._group_ended, self._place_freed = asyncio.Event(), asyncio.Event()
+        self._masked_in_a_row = 0
+        self._errors_in_a_row: Counter[str] = Counter()
+        self.finished_groups = self.dropped_groups = 0
+
+    async def run(self) -> None:
+        """Starts groups until cancelled. It waits for a free place, which a sync or a group's end brings."""
+        async with asyncio.TaskGroup() as groups:
+            while True:
+                self._place_freed.clear()
+                while ticket := self.ledger.admit():
+                    self._unsettled[ticket] = None
+                    groups.create_task(self._play_for_training(ticket))
+                await self._place_freed.wait()
+
+    def serve_version(self, version: int) -> None:
+        self.ledger.version = version
+        self._place_freed.set()
+
+    async def next_batch(self) -> Batch | None:
+        """Waits for running groups, each of which has a deadline. None means that no batch will come."""
+        while not self.ledger.exhausted:
+            self._group_ended.clear()
+            if tickets := self.ledger.take_batch():
+                return Batch(tickets, [group for ticket in tickets if (group := self._unsettled[ticket])])
+            await self._group_ended.wait()
+        if not self.ledger.steps_taken:
+            raise self._all_masked()
+        return None
+
+    async def evaluate(self, tasks: Sequence[Task], step: int) -> list[GroupSummary]:
+        places = asyncio.Semaphore(self._config.trainer.eval_batch_size)
+        episodes = self._config.generator.eval_n_samples_per_prompt
+
+        async def play(index: int, task: Task) -> GroupSummary:
+            async with places:
+                return await self._play(GroupRequest(f"eval{step}-{index}", 0, task, episodes, None))
+
+        async with asyncio.TaskGroup() as groups:
+            running = [groups.create_task(play(index, task)) for index, task in enumerate(tasks)]
+        return [group.result() for group in running]
+
+    def settle(self, ticket: Ticket, *, step: int | None = None, reason: str | None = None) -> None:
+        """Records the group's one fate: trained in `step`, or dropped for `reason`."""
+        group = self._unsettled.pop(ticket)
+        self._folder.record_group(ticket.epoch, self._tasks[ticket.task].id, group, step, reason)
+        self._spool_file(ticket).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Whatever has not been trained, an unfinished step's batch included, is dropped."""
+        self.ledger.close()
+        for ticket in list(self._unsettled):
+            self.settle(ticket, reason="run_ended")
+
+    def _spool_file(self, ticket: Ticket) -> Path:
+        return self._folder.spool / f"{ticket.number}.msgpack"
+
+    async def _play(self, request: GroupRequest) -> GroupSummary:
+        load = self._episodes_by_worker
+        worker = load.index(min(load))
+        load[worker] += request.episodes
+        try:
+            playing = self._fleet.call(self._fleet.workers[worker], "run_group", request)
+            return await within(self._config, "rollout_sec", f"Task {request.task.id} on rollout-{worker}", playing)
+        finally:
+            load[worker] -= request.episodes
+
+    async def _play_for_training(self, ticket: Ticket) -> None:
+        episodes, task = self._config.generator.n_samples_per_prompt, self._tasks[ticket.task]
+        request = GroupRequest(f"train{ticket.number}", ticket.epoch, task, episodes, self._spool_file(ticket))
+        group = self._unsettled[ticket] = await self._play(request)
+        self.finished_groups += 1
+        if any(episode.treatment != "mask" for episode in group.episodes):
+            self.ledger.finish(ticket)
+            self._masked_in_a_row, self._errors_in_a_row = 0, Counter()
+        else:
+            self.ledger.drop(ticket)
+            self.settle(ticket, reason="all_masked")
+            self.dropped_groups += 1
+            self._masked_in_a_row += 1
+            self._errors_in_a_row.update(episode.error for episode in group.episodes if episode.error)
+            if self._masked_in_a_row >= max(_MOST_MASKED_IN_A_ROW, 2 * self._config.trainer.train_batch_size):
+                raise self._all_masked()
+        self._group_ended.set()
+        self._place_freed.set()
+
+    def _all_masked(self) -> RunError:
+        errors = ", ".join(f"{name} ({count})" for name, count in self._errors_in_a_row.most_common(3))
+        return RunError(
+            f"No batch can be filled: {self.dropped_groups} group(s) had every episode masked, lately by {errors}; "
+            f"see {self._folder.logs}/rollout-*.log"
+        )

@@ -1,0 +1,102 @@
+"""The plain data that every stage speaks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Treatment = Literal["passthrough", "zero", "mask"]
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    """Unique within its split, and the same on every run."""
+    source: str
+    """Whatever the environment needs to find the task again, such as a folder."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+
+    @property
+    def records_kept_sets(self) -> bool:
+        """vLLM reports the tokens that truncation kept only where top-k bounds their number."""
+        return self.top_k > 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What an engine sampled. The lists hold one entry per token."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    """After temperature and truncation."""
+    versions: list[int]
+    """The weight version that sampled each token."""
+    kept: list[list[int]] | None
+    """The ids that top-k and top-p left to choose from, or None where they were not recorded."""
+    finish_reason: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    context_ids: list[int]
+    """The tokens between the branch's previous reply and this one. They are never trained."""
+    reply: Reply
+
+
+Branch = list[Turn]
+"""Turns that form one token sequence."""
+
+
+@dataclass(frozen=True)
+class EpisodeSummary:
+    """All that the driver learns of an episode."""
+
+    reward: float | None
+    treatment: Treatment
+    error: str | None
+    length: int
+    """Tokens that the learner has to run, over all branches."""
+    trained_tokens: int
+
+
+@dataclass(frozen=True)
+class Episode:
+    branches: list[Branch]
+    reward: float | None
+    """None when masked."""
+    treatment: Treatment = "passthrough"
+    error: str | None = None
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [turn for branch in self.branches for turn in branch]
+
+    def summary(self) -> EpisodeSummary:
+        turns = self.turns if self.treatment == "passthrough" else []
+        trained = sum(len(turn.reply.token_ids) for turn in turns)
+        context = sum(len(turn.context_ids) for turn in turns)
+        return EpisodeSummary(self.reward, self.treatment, self.error, context + trained, trained)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Every episode of one task in one epoch."""
+
+    epoch: int
+    task: str
+    episodes: list[Episode]
+
+
+@dataclass(frozen=True)
+class GroupSummary:
+    """The driver's handle on a finished group. The tokens stay in the file."""
+
+    episodes: list[EpisodeSummary]
+    oldest_version: int | None
+    """None if nothing was sampled."""
+    path: str | None
+    """None for an evaluation group, whose tokens are not kept."""

@@ -1,0 +1,75 @@
+"""vLLM's NCCL weight transfer with gloo as its communicator.
+
+It serves CPUs, and a GPU that learner and engine share: NCCL refuses two ranks on one device.
+"""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+from torch.distributed import PrefixStore, ProcessGroupGloo
+from vllm.distributed.weight_transfer.base import ParamMeta
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory, WeightTransferTrainerFactory
+from vllm.distributed.weight_transfer.nccl_common import NCCLWeightTransferInitInfo, stateless_init_metadata_group
+from vllm.distributed.weight_transfer.nccl_engine import (
+    NCCLTrainerInitInfo,
+    NCCLTrainerWeightTransferEngine,
+    NCCLWeightTransferEngine,
+)
+
+# A backstop. The driver's own deadline on a sync is the one that a user sets.
+_TIMEOUT = timedelta(hours=1)
+
+
+class GlooCommunicator:
+    """The part of `PyNcclCommunicator` that weight transfer uses."""
+
+    def __init__(self, host: str, port: int, rank: int, world_size: int) -> None:
+        self.rank = rank
+        self._rendezvous = stateless_init_metadata_group(host, port, rank, world_size)
+        self._group: Any = ProcessGroupGloo(PrefixStore("weights", self._rendezvous.store), rank, world_size, _TIMEOUT)
+
+    def broadcast(self, tensor: torch.Tensor, src: int, stream: object = None) -> None:
+        staged = tensor.cpu()
+        self._group.broadcast(staged.view(-1).view(torch.uint8), src).wait()
+        if staged is not tensor and self.rank != src:
+            tensor.copy_(staged)
+
+    def destroy(self) -> None:
+        self._group = None
+
+
+@dataclass
+class GlooInitInfo(NCCLTrainerInitInfo):
+    backend: ClassVar[str] = "gloo"
+    packed: bool = field(default=False)  # packing needs CUDA streams
+
+
+class GlooSender(NCCLTrainerWeightTransferEngine):
+    init_info_cls = GlooInitInfo
+
+    def _open_trainer_endpoint(self, init_info: GlooInitInfo) -> None:
+        self.model_update_group = GlooCommunicator(
+            init_info.master_address, init_info.master_port, self._group_rank, init_info.world_size
+        )
+
+    def _broadcast(self, meta: list[ParamMeta], src: int) -> None:
+        # The base class asks for a CUDA stream here.
+        for _, tensor in self._checked_iter(self.source, meta):
+            self.model_update_group.broadcast(tensor.contiguous(), src)
+
+
+class GlooReceiver(NCCLWeightTransferEngine):
+    def init_transfer_engine(self, init_info: NCCLWeightTransferInitInfo) -> None:
+        self.shutdown()
+        self.rank_offset = init_info.rank_offset
+        self._last_update_info.clear()
+        rank = init_info.rank_offset + self.parallel_config.rank
+        self.model_update_group = GlooCommunicator(
+            init_info.master_address, init_info.master_port, rank, init_info.world_size
+        )
+
+
+WeightTransferTrainerFactory.register_engine("gloo", GlooSender)
+WeightTransferEngineFactory.register_engine("gloo", GlooReceiver)

@@ -1,0 +1,78 @@
+"""The learner's end of vLLM's weight transfer."""
+
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import ray
+import torch
+from torch.distributed.tensor import DTensor
+from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
+from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+
+from skyrl_core.weight_sync.digest import digest
+from skyrl_core.weight_sync.gloo import GlooInitInfo
+
+_INIT_INFO = {"nccl": NCCLTrainerInitInfo, "gloo": GlooInitInfo}
+
+
+class RoundedWeights(WeightSource):
+    """The master weights in the engine's dtype. Reading one is a collective: every rank must read alike."""
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
+        self._parameters = parameters
+        self._dtype = dtype
+
+    @cached_property
+    def metadata(self) -> list[ParamMeta]:
+        return [ParamMeta(name, self._dtype, tuple(value.shape)) for name, value in self._parameters.items()]
+
+    def full(self, name: str) -> torch.Tensor:
+        rounded = self._parameters[name].detach().to(self._dtype)  # before gathering, to move fewer bytes
+        return rounded.full_tensor() if isinstance(rounded, DTensor) else rounded
+
+    def iter_full(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, self.full(name)) for name in self._parameters)
+
+
+class EngineClient:
+    """vLLM's own Ray client gives every engine the same rank, so independent engines would collide."""
+
+    def __init__(self, engines: Sequence[Any]) -> None:
+        self._engines = engines
+        self.version = 0
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        ranked = enumerate(self._engines, start=init_info["rank_offset"])
+        ray.get([engine.join_transfer.remote({**init_info, "rank_offset": rank}) for rank, engine in ranked])
+
+    def start_weight_update(self) -> None:
+        ray.get([engine.start_update.remote() for engine in self._engines])
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        ray.get([engine.receive_update.remote(update_info) for engine in self._engines])
+
+    def finish_weight_update(self, weight_version: str | None = None) -> None:
+        ray.get([engine.finish_update.remote(self.version) for engine in self._engines])
+
+
+class WeightSender:
+    """Every rank builds one and makes the same calls. Rank 0 broadcasts; the others only help to gather."""
+
+    def __init__(self, weights: RoundedWeights, engines: Sequence[Any], transport: str, host: str, rank: int) -> None:
+        self._weights = weights
+        self._client = EngineClient(engines)
+        with socket.create_server((host, 0)) as placeholder:  # vLLM insists on binding the port itself
+            port = placeholder.getsockname()[1]
+        info = _INIT_INFO[transport](master_address=host, master_port=port, world_size=1 + len(engines), rank=rank)
+        self._transfer = WeightTransferTrainerFactory.trainer_init(info, client=self._client, source=weights)
+
+    def send(self, version: int) -> None:
+        """The engines must be paused."""
+        self._client.version = version
+        self._transfer.send_weights()
+
+    def digests(self, stacks: list[list[str]]) -> list[str]:
+        return [digest(torch.cat([self._weights.full(name) for name in stack])) for stack in stacks]
