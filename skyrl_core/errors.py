@@ -7,3 +7,10 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started cannot go on. The program exits with status 1."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """Task groups wrap a failure, once for each level."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

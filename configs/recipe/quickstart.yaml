@@ -19,8 +19,8 @@ trainer:
   train_batch_size: 5
   micro_train_batch_size_per_gpu: 10
   gradient_checkpointing: false
-  max_steps: 12
-  eval_interval: 12
+  max_steps: 16
+  eval_interval: 16
 
 generator:
   model_dtype: auto

@@ -12,22 +12,17 @@ from harbor.models.agent.context import AgentContext
 
 from environments.sandbox.shell import PersistentShell
 
-# The example shows the form of a reply. It solves none of the generated tasks.
-_OPENING = [
-    {"role": "system", "content": "You use a Linux shell. Reply with one bash block."},
-    {"role": "user", "content": "Show the date."},
-    {"role": "assistant", "content": "```bash\ndate\n```"},
-]
+_SYSTEM_PROMPT = "Reply with one Linux command, like this:\n```bash\ncat notes.txt\n```"
 _NO_BLOCK = "Reply with one bash block, or with DONE if the task is finished."
-_BLOCK = re.compile(r"^[ \t]*```(?:bash|sh|shell)?[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_BLOCK = re.compile(r"^[ \t]*```(\w*)[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 _COMMAND_TIMEOUT_SEC = 10
 _MOST_OUTPUT_CHARACTERS = 2000
 
 
 def first_block(reply: str) -> str | None:
     """Only a closed block counts: a command that was cut short could do something else than was meant."""
-    match = _BLOCK.search(reply)
-    return match[1].replace("\r\n", "\n") if match else None
+    commands = (body for language, body in _BLOCK.findall(reply) if language in ("", "bash", "sh", "shell"))
+    return next((command.replace("\r\n", "\n") for command in commands), None)
 
 
 class BashBlockAgent(BaseAgent):
@@ -45,9 +40,12 @@ class BashBlockAgent(BaseAgent):
     async def setup(self, environment: BaseEnvironment) -> None:
         """It runs outside the sandbox, so there is nothing to install."""
 
+    async def set_web_tools_disabled(self, disabled: bool, environment: BaseEnvironment) -> None:
+        """It has none. The base class would log an error for each trial without a network."""
+
     async def run(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
-        shell = PersistentShell(environment)
-        messages = [*_OPENING, {"role": "user", "content": instruction.removeprefix("\ufeff").strip()}]
+        shell, task = PersistentShell(environment), instruction.removeprefix("\ufeff").strip()
+        messages = [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": task}]
         try:
             for _ in range(self._max_turns):
                 reply = await self._ask(messages, context)

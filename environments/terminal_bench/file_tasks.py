@@ -16,8 +16,8 @@ _WORDS = {
     "train": "apple river stone cloud tiger maple garden window paper bridge candle forest market ocean pencil rabbit "
     "silver summer ticket valley winter yellow anchor basket castle dragon engine flower guitar hammer island jacket "
     "ladder mirror needle orange planet rocket shadow tunnel",
-    "val": "beach button camera carpet cherry coffee desert eagle finger harbor honey lemon meadow monkey pepper pocket "
-    "spider tomato wallet zebra",
+    "val": "beach button camera carpet cherry coffee desert eagle finger harbor honey lemon meadow monkey pepper "
+    "pocket spider tomato wallet zebra",
 }
 _EXTENSIONS = ["txt", "md", "log", "csv", "json"]
 _KINDS = ["create", "mkdir", "delete", "rename", "copy"]
@@ -40,7 +40,7 @@ _DOCKERFILE = "FROM debian:bookworm-slim\nWORKDIR /app\nCOPY files/ /app/\n"
 
 
 def generate_tasks(root: Path, seed: int, split: str, count: int) -> Path:
-    """Returns the folder of tasks. It is named after its content, so runs share it and never see it half written."""
+    """Returns the tasks' folder. It is named after its content, so runs share it and never see it half written."""
     if count > MOST_TASKS:
         raise UserError(f"data.generated_tasks.{split}={count} is above the limit of {MOST_TASKS}")
     rng = random.Random(f"{seed}/{split}")
@@ -78,9 +78,9 @@ def _task(kind: str, split: str, rng: random.Random) -> dict[str, str]:
     before = {bystander: f"{rng.getrandbits(64):016x}"}
     if kind in ("delete", "rename", "copy"):
         before[first] = text
-    # What the task changes: a file's text, or None for an empty directory.
+    # What the task leaves: a file's text ("" for any), or None for an empty directory.
     changes: dict[str, tuple[str, str, dict[str, str | None]]] = {
-        "create": (f"Create an empty file named {first}.", f"touch {first}", {first: ""}),
+        "create": (f"Create a file named {first}.", f"touch {first}", {first: ""}),
         "mkdir": (f"Create a directory named {words[0]}.", f"mkdir {words[0]}", {words[0]: None}),
         "delete": (f"Delete the file {first}.", f"rm {first}", {}),
         "rename": (f"Rename the file {first} to {second}.", f"mv {first} {second}", {second: text}),
@@ -102,13 +102,7 @@ def _verifier(expected: dict[str, str | None]) -> str:
     checks = ["entries=(/app/**/*)", f"(( ${{#entries[@]}} == {len(expected)} ))"]
     for name, text in expected.items():
         path = f"/app/{name}"
-        state = (
-            f"-d {path}"
-            if text is None
-            else f'-f {path} && "$(<{path})" == {text}'
-            if text
-            else f"-f {path} && ! -s {path}"
-        )
+        state = f"-d {path}" if text is None else f'-f {path} && "$(<{path})" == {text}' if text else f"-f {path}"
         checks.append(f"[[ ! -L {path} && {state} ]]")
     condition = " &&\n  ".join(checks)
     verdict = f"if {condition}\nthen echo 1; else echo 0; fi >/logs/verifier/reward.txt"

@@ -107,7 +107,7 @@ class TrialRunner:
             return EnvironmentConfig(import_path="environments.sandbox.environment:BubblewrapEnvironment", **options)
         if kind == "daytona":
             options["kwargs"] = {"auto_snapshot": self._harbor.auto_snapshot}
-        return EnvironmentConfig(**options, **{"type": HARBOR_TYPE_ALIASES.get(kind, kind)})
+        return EnvironmentConfig(**options, type=HARBOR_TYPE_ALIASES.get(kind, kind))
 
 
 def _is_infrastructure(error: BaseException) -> bool:

@@ -72,8 +72,9 @@ def _quoted_if_needed(key: str, value: str) -> str:
         try:
             OverridesParser.create().parse_override(f"key={value}")
         except HydraException:
-            if value[-1] == "]" and not set(value) & set("'\""):
-                return f"[{','.join(_quote(item.strip()) for item in value[1:-1].split(','))}]"
+            if value[-1] != "]" or set(value) & set("'\""):
+                raise UserError(f"{key}={value} is not a list such as [a,b]") from None
+            return f"[{','.join(_quote(item.strip()) for item in value[1:-1].split(','))}]"
         return value
     return _quote(value) if _is_text(key) else value
 

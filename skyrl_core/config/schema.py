@@ -20,7 +20,7 @@ class Section(BaseModel):
 
 class Algorithm(Section):
     advantage_estimator: str = "grpo"
-    """How rewards become advantages. Only `rloo_n` is supported."""
+    """How rewards become advantages."""
     rloo_n_min_group_size: Annotated[int, Field(ge=2)] = 4
     """A group with fewer unmasked episodes gets zero advantages."""
     loss_reduction: Literal[
@@ -106,7 +106,6 @@ class Timeouts(Section):
 
 class Trainer(Section):
     strategy: str = "fsdp2"
-    """Only `fsdp2` is supported."""
     seed: NonNegativeInt = 42
     """Seeds the order of tasks, sampling, and generated tasks."""
     algorithm: Algorithm = Algorithm()
@@ -183,7 +182,6 @@ class EngineInitKwargs(Section):
 
 class Generator(Section):
     backend: str = "vllm"
-    """Only `vllm` is supported."""
     model_dtype: Literal["auto", "bfloat16", "float16", "float32"] = "bfloat16"
     """The engines' dtype. `auto` is bfloat16 on GPUs and float32 on CPUs."""
     num_inference_engines: PositiveInt = 1

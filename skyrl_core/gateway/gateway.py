@@ -116,8 +116,7 @@ class Gateway:
         try:
             text = self._template.render(messages, options)
         except Exception as error:  # a template is a program, and may raise anything
-            attempt.fault = f"The chat template refused the request: {error}"
-            raise RequestError(400, "invalid_request", attempt.fault) from error
+            raise RequestError(400, "invalid_request", f"The chat template refused the request: {error}") from error
         limit = min(self._budget.max_prompt_tokens, self._budget.context_window - 1)
         prompt = attempt.record.prompt(text) if len(text) <= limit * _LONGEST_TOKEN else None
         if prompt is None or len(prompt.ids) > limit:

@@ -89,6 +89,8 @@ class GatewayServer:
                 raise RequestError(404, "attempt_ended", "The attempt ended before its reply was ready.")
             return JSONResponse(_response(chat.model, work.result()))
         except RequestError as error:
+            if error.code == "invalid_request" and (attempt := self._gateway.attempts.get(attempt_id)):
+                attempt.fault = str(error)  # the agent's program wrote this request, not the model
             kind = "server_error" if error.status >= 500 else "invalid_request_error"
             return JSONResponse({"error": {"message": str(error), "type": kind, "code": error.code}}, error.status)
 

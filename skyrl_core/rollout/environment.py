@@ -43,7 +43,7 @@ class Environment(Protocol):
 
     @staticmethod
     def load_tasks(config: Config, split: Split) -> list[Task]:
-        """Runs in the driver, before any actor starts. Raise `UserError` for whatever would keep the tasks from running."""
+        """Runs in the driver, before any actor starts. Raise `UserError` if the tasks could not run."""
         ...
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:

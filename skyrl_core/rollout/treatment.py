@@ -1,4 +1,4 @@
-"""Whether an episode's ending is passed through, scored zero or masked. An infrastructure fault is never the model's."""
+"""Whether an episode's ending is passed through, scored zero or masked. Our faults are never the model's."""
 
 import math
 

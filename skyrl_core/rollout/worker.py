@@ -1,4 +1,4 @@
-"""A rollout worker: an environment and its gateway. It plays whole groups, and hands the driver only their summaries."""
+"""A rollout worker: an environment and its gateway. It plays whole groups, and returns only their summaries."""
 
 import asyncio
 import logging

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import notices
-from skyrl_core.errors import RunError, UserError
+from skyrl_core.errors import RunError, UserError, first_cause
 from skyrl_core.process import stop_phoning_home
 from skyrl_core.rollout.environment import environment_class
 from skyrl_core.tracking.progress import Progress
@@ -50,8 +50,8 @@ def run_job(config: Config) -> Status:
             logger.info("Run folder: %s", folder.path)
             logger.info(
                 f"{trainer.policy.model.path} on {layout.device}: {config.learner_ranks} learner rank(s), "
-                f"{config.generator.num_inference_engines} {layout.engine_dtype} engine(s), sync over {layout.transport}, "
-                f"{len(train_tasks)} training and {len(val_tasks)} validation tasks"
+                f"{config.generator.num_inference_engines} {layout.engine_dtype} engine(s), "
+                f"sync over {layout.transport}, {len(train_tasks)} training and {len(val_tasks)} validation tasks"
             )
             for notice in notices(config):
                 logger.warning(notice)
@@ -75,15 +75,14 @@ async def _run_to_end(loop: "TrainingLoop") -> tuple[Status, str]:
             work.cancel()
 
     for number in STOP_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup must keep working
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
     await asyncio.wait([work])
     if work.cancelled() and received:
         return "interrupted", f"received {received[0].name}"
     if error := asyncio.CancelledError() if work.cancelled() else work.exception():
         logging.getLogger().error("The run failed", exc_info=error)  # the traceback goes to logs/driver.log only
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_cause(error)
         return "failed", str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
     planned = loop.rollouts.ledger.total_steps
     if loop.step < planned:

@@ -66,7 +66,7 @@ class TrainingLoop:
         logger.info("Engines and learner agree: mean logprob gap %.2g", gap)
 
     async def _train(self) -> None:
-        """Waits for a batch, the learner and the sync in turn. Rollouts go on throughout, within the staleness bound."""
+        """Waits for a batch, the learner, then the sync. Rollouts go on meanwhile, within the staleness bound."""
         trainer, ledger = self._config.trainer, self.rollouts.ledger
         self._progress.total_steps = ledger.total_steps
         if trainer.eval_before_train and self._val_tasks:

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from skyrl_core.process import stop_phoning_home
+
+stop_phoning_home()
+os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.pop("RAY_ADDRESS", None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny qwen", "qwen3")
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("models") / "tiny-llama", "llama")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from tests.support.models import tiny_tokenizer
+
+    return tiny_tokenizer()

@@ -1,0 +1,69 @@
+"""Whole jobs as subprocesses."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.tasks import write_tasks
+
+ROOT = Path(__file__).parents[2]
+
+
+def tiny_job(folder, model, *overrides):
+    """The quickstart, with a tiny model and three-turn trials. Its run folder is `folder / "run"`."""
+    return [
+        f"experiments_dir={folder}",
+        "trainer.run_name=run",
+        f"trainer.policy.model.path={model}",
+        f"data.train_data=[{write_tasks(folder / 'train', 5)}]",
+        f"data.val_data=[{write_tasks(folder / 'val', 3)}]",
+        "trainer.train_batch_size=2",
+        "trainer.micro_train_batch_size_per_gpu=4",
+        "trainer.policy.optimizer_config.lr=3e-3",
+        "generator.n_samples_per_prompt=5",
+        "generator.sampling_params.max_generate_length=12",
+        "generator.engine_init_kwargs.max_model_len=2048",
+        "generator.engine_init_kwargs.kv_cache_memory_bytes=67108864",
+        "terminal_bench_config.harbor.max_episodes=3",
+        *overrides,
+    ]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.1)
+
+
+class Family:
+    """Remembers every process below one that a test started, so that orphans can still be found."""
+
+    def __init__(self, pid):
+        self._root = psutil.Process(pid)
+        self._seen = {self._root}
+
+    def look(self):
+        with suppress(psutil.NoSuchProcess):
+            self._seen.update(self._root.children(recursive=True))
+        return self.alive()
+
+    def alive(self):
+        found = {}
+        for process in self._seen:
+            with suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    found[process] = process.name()
+        return found
+
+    def kill(self):
+        for process in self.look():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

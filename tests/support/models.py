@@ -1,0 +1,52 @@
+"""Tiny random models, and a ChatML tokeniser that needs no download."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{{ m.content | trim }}"
+    "{% else %}{{ m.content }}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Whole commands as single tokens, so that a random model really uses its sandbox.
+COMMAND_TOKENS = [f"\n```bash\necho {number} | tee -a log\n```\n" for number in range(40)]
+
+
+def tiny_tokenizer():
+    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("hell", "o"), ("i", "n"), ("t", "he")]
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    core.add_tokens(COMMAND_TOKENS)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=CHATML)
+
+
+def save_tiny_model(folder, model_type):
+    """Qwen3 has tied embeddings and a sliding-window layer. Llama has neither."""
+    tokenizer = tiny_tokenizer()
+    sliding = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
+    config = AutoConfig.for_model(
+        model_type,
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        max_position_embeddings=4096,
+        initializer_range=0.15,
+        attention_dropout=0.1,  # which the learner must not apply
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        tie_word_embeddings=model_type == "qwen3",
+        **(sliding if model_type == "qwen3" else {}),
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

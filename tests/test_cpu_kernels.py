@@ -1,0 +1,72 @@
+"""The CPU engine's numeric kernels against plain formulas. The job tests run them inside vLLM."""
+
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from skyrl_core.inference.cpu import attention, sampling
+
+
+@pytest.mark.parametrize("window", [-1, 5])
+def test_paged_attention_with_mixed_prefill_and_decode(window):
+    torch.manual_seed(0)
+    lengths, queries, block = [9, 300, 20, 3, 11], [9, 1, 6, 1, 1], 4
+    table = torch.randperm(5 * 75).view(5, 75).int()
+    key_cache, value_cache = torch.randn(2, 5 * 75, 2, block, 8)
+    query = torch.randn(sum(queries), 6, 8)
+    starts = torch.tensor([0, *queries]).cumsum(0).int()
+    expected = []
+    for request, (length, count) in enumerate(zip(lengths, queries, strict=True)):
+        key, value = torch.randn(2, length, 2, 8)
+        slots = table[request, torch.arange(length) // block].long() * block + torch.arange(length) % block
+        attention.cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, "vec")
+        for offset in range(count):
+            end = length - count + offset + 1
+            seen = slice(max(0, end - window) if window > 0 else 0, end)
+            k, v = (tensor[seen].repeat_interleave(3, 1).double() for tensor in (key, value))
+            weights = (torch.einsum("hd,khd->hk", query[starts[request] + offset].double(), k) * 0.3).softmax(-1)
+            expected.append(torch.einsum("hk,khd->hd", weights, v))
+    output = torch.empty_like(query)
+    plan = attention.cpu_attn_get_scheduler_metadata(num_reqs=5, seq_lens=torch.tensor(lengths), query_start_loc=starts)
+    attention.cpu_attention_with_kv_cache(
+        query=query,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        output=output,
+        scale=0.3,
+        causal=True,
+        sliding_window=window,
+        block_table=table,
+        scheduler_metadata=plan,
+        alibi_slopes=None,
+        softcap=0,
+        s_aux=None,
+    )
+    torch.testing.assert_close(output, torch.stack(expected).float())
+
+
+def test_truncation_keeps_what_transformers_keeps():
+    torch.manual_seed(0)
+    logits, k, p = torch.randn(4, 200) * 3, [20, 3, 200, 50], [0.95, 1.0, 0.5, 0.01]
+    truncated = sampling.apply_top_k_top_p(logits.clone(), torch.tensor(k), torch.tensor(p))
+    for row in range(4):
+        expected = TopPLogitsWarper(p[row])(None, TopKLogitsWarper(k[row])(None, logits[row : row + 1]))
+        assert torch.equal(truncated[row], expected[0])
+
+
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_samples_follow_the_distribution_whatever_the_batch(varying):
+    draws, probabilities = 5000, torch.tensor([0, 0.5, 0, 0.3, 0.2, 0])
+    slots, logits = torch.arange(draws), probabilities.log().repeat(draws, 1)
+    seeds, positions = (slots, slots * 0) if varying == "seed" else (slots * 0, slots)
+
+    def sample(rows):
+        return sampling.gumbel_sample_cpu(
+            logits[rows], slots[rows], torch.ones(draws), seeds, positions[rows], False, False, False
+        )
+
+    tokens = sample(slice(None))
+    shares = tokens.bincount(minlength=6) / draws
+    assert shares.tolist() == pytest.approx(probabilities.tolist(), abs=0.025)
+    assert not shares[probabilities == 0].any()
+    assert torch.equal(sample(slice(100, 150)), tokens[100:150])

@@ -1,0 +1,95 @@
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skyrl_core.scheduling.ledger import Ledger
+
+
+def make(**changes):
+    defaults = {"tasks": 20, "epochs": 1, "batch_size": 2, "max_steps": None, "max_staleness": 2, "max_running": 99}
+    return Ledger(**defaults | {"seed": 0} | changes)
+
+
+def admit_all(ledger):
+    return list(iter(ledger.admit, None))
+
+
+@settings(max_examples=500)
+@given(
+    tasks=st.integers(1, 12),
+    epochs=st.integers(1, 4),
+    batch_size=st.integers(1, 5),
+    max_steps=st.none() | st.integers(1, 8),
+    max_staleness=st.integers(0, 3),
+    max_running=st.integers(1, 20),
+    drop_rate=st.sampled_from([0, 0.2, 0.9]),
+    seed=st.integers(0, 10**6),
+)
+def test_one_fate_bounded_staleness_and_no_deadlock(drop_rate, **options):
+    ledger, rng = Ledger(**options), random.Random(options["seed"])
+    admitted_under, running, fates = {}, [], []
+    while not ledger.exhausted:
+        moved = False
+        for action in rng.sample(["admit", "end", "take", "sync"], 4):
+            if action == "admit" and (ticket := ledger.admit()):
+                admitted_under[ticket] = ledger.version
+                running.append(ticket)
+            elif action == "end" and running and (rng.random() < 0.4 or not moved):
+                ticket = running.pop(rng.choice([-1, rng.randrange(len(running))]))  # old groups tend to be slow
+                if rng.random() < drop_rate:
+                    ledger.drop(ticket)
+                    fates.append(ticket)
+                else:
+                    ledger.finish(ticket)
+            elif action == "take" and ledger.version == ledger.steps_taken and (batch := ledger.take_batch()):
+                assert len(batch) == options["batch_size"]
+                assert all(ledger.version - admitted_under[ticket] <= options["max_staleness"] for ticket in batch)
+                fates += batch
+            elif action == "sync" and ledger.version < ledger.steps_taken:
+                ledger.version += 1
+            else:
+                continue
+            moved = True
+            assert ledger.running == len(running) <= options["max_running"]
+        assert moved, "deadlock"
+    leftovers = ledger.close()
+    assert sorted((t.epoch, t.task) for t in fates + leftovers) == sorted({(t.epoch, t.task) for t in admitted_under})
+    if not drop_rate:
+        possible = options["tasks"] * options["epochs"] // options["batch_size"]
+        assert ledger.steps_taken == min(possible, options["max_steps"] or possible)
+        assert not leftovers
+
+
+def test_a_step_waits_for_a_slow_group_only_when_it_would_expire():
+    ledger = make()
+    slow, *fast = admit_all(ledger)
+    assert len(fast) == 5
+    for step in (1, 2):
+        for ticket in fast:
+            ledger.finish(ticket)
+        assert ledger.take_batch()
+        ledger.version = step
+        fast = admit_all(ledger)
+    assert ledger.buffered >= 2 and ledger.take_batch() is None
+    ledger.finish(slow)
+    assert ledger.take_batch()[0] == slow
+
+
+def test_at_staleness_zero_nothing_starts_during_a_step():
+    ledger = make(max_staleness=0)
+    for ticket in admit_all(ledger):
+        ledger.finish(ticket)
+    assert len(ledger.take_batch()) == 2
+    assert admit_all(ledger) == []
+    ledger.version = 1
+    assert len(admit_all(ledger)) == 2
+
+
+def test_epochs_overlap_and_are_shuffled_by_the_seed():
+    def order(seed):
+        return [(t.epoch, t.task) for t in admit_all(make(tasks=9, epochs=2, max_staleness=99, seed=seed))]
+
+    assert sorted(order(0)) == [(epoch, task) for epoch in (0, 1) for task in range(9)]
+    assert order(0) == order(0) != order(1)
+    assert [task for _, task in order(0)[:9]] != [task for _, task in order(0)[9:]]

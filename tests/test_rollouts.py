@@ -1,0 +1,106 @@
+"""The driver's side of rollouts, with stand-in workers."""
+
+import asyncio
+import json
+import math
+
+import pytest
+
+from skyrl_core.config.load import load_config
+from skyrl_core.errors import RunError, UserError, first_cause
+from skyrl_core.tracking.metrics import evaluation_metrics, reward_metrics
+from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.training.rollouts import Rollouts
+from skyrl_core.trajectory import EpisodeSummary, GroupSummary, Task
+from tests.support.jobs import read_lines
+
+MASKED = EpisodeSummary(None, "mask", "SandboxError", 0, 0)
+
+
+def scored(reward):
+    return EpisodeSummary(reward, "passthrough", None, 9, 3)
+
+
+class StandInFleet:
+    workers = (0, 1)
+
+    async def call(self, worker, method, request):
+        await asyncio.sleep(3600 if request.task.source == "hangs" else 0)
+        return GroupSummary([MASKED if request.task.source == "broken" else scored(1)] * request.episodes, 0, "")
+
+
+@pytest.fixture
+def train(tmp_path):
+    async def run(kinds, *overrides):
+        config = load_config(
+            [f"experiments_dir={tmp_path}", "trainer.run_name=run", "trainer.train_batch_size=2", *overrides]
+        )
+        folder = RunFolder(config)
+        folder.create()
+        rollouts = Rollouts(config, StandInFleet(), folder, [Task(f"{kind}{i}", kind) for i, kind in enumerate(kinds)])
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                dispatching = tasks.create_task(rollouts.run())
+                while batch := await rollouts.next_batch():
+                    for ticket in batch.tickets:
+                        rollouts.settle(ticket, step=rollouts.ledger.steps_taken)
+                    rollouts.serve_version(rollouts.ledger.steps_taken)
+                dispatching.cancel()
+        except ExceptionGroup as errors:
+            raise first_cause(errors) from None
+        finally:
+            rollouts.close()
+        return read_lines(folder.path / "groups.jsonl")
+
+    return run
+
+
+async def test_masked_groups_are_dropped_and_batches_refilled(train):
+    groups = await train(["good"] * 5 + ["broken"] * 5, "trainer.fully_async.max_staleness_steps=0")
+    assert len({group["task"] for group in groups}) == len(groups)
+    assert [group["step"] for group in groups if group["fate"] == "trained"] == [1, 1, 2, 2]
+    broken = [group for group in groups if group["task"].startswith("broken") and group["rewards"]]
+    assert broken and all(group["reason"] == "all_masked" for group in broken)
+
+
+@pytest.mark.parametrize("tasks", [4, 1000])
+async def test_a_run_in_which_everything_is_masked_stops_and_says_why(train, tmp_path, tasks):
+    with pytest.raises(RunError, match="SandboxError"):
+        await train(["broken"] * tasks)
+    assert len(read_lines(tmp_path / "run/groups.jsonl")) < 30
+
+
+async def test_a_lost_group_stops_the_run_at_its_deadline(train):
+    with pytest.raises(RunError, match=r"hangs1 .* trainer.timeouts.rollout_sec"):
+        await train(["good", "hangs"], "trainer.timeouts.rollout_sec=0.2")
+
+
+def test_means_leave_masked_episodes_out():
+    episodes = [[scored(1), MASKED], [scored(0), scored(0)], [MASKED, MASKED]]
+    groups = [GroupSummary(group, 0, None) for group in episodes]
+    assert reward_metrics(groups) == {
+        "reward/avg_raw_reward": pytest.approx(1 / 3),
+        "reward/avg_pass_at_2": 0.5,
+        "reward/masked_episodes": 3,
+        "reward/errors/SandboxError": 3,
+    }
+    assert "eval/avg_reward" not in evaluation_metrics(groups[2:])
+
+
+def test_the_run_folder_is_strict_json_without_secrets_and_never_overwritten(tmp_path):
+    secret = "terminal_bench_config.harbor.extra_body={auth:{api_key:hunter2},max_tokens:5}"
+    config = load_config([f"experiments_dir={tmp_path}", "trainer.run_name=run", secret])
+    folder, rival = RunFolder(config), RunFolder(config)
+    folder.create()
+    folder.record_step(1, {"policy/grad_norm": math.inf})
+    assert json.loads((folder.path / "metrics.jsonl").read_text()) == {
+        "step": 1,
+        "policy/grad_norm": None,
+        "format_version": 1,
+    }
+    saved = (folder.path / "config.yaml").read_text()
+    assert "hunter2" not in saved and "max_tokens: 5" in saved
+    with pytest.raises(UserError, match="already holds a run"):
+        RunFolder(config)
+    with pytest.raises(UserError, match="exists"):
+        rival.create()

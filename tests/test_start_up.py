@@ -1,0 +1,145 @@
+"""Mistakes that must stop a run before any actor starts."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from environments.terminal_bench.tasks import check_sandbox, find_tasks
+from skyrl_core.config.load import load_config
+from skyrl_core.errors import UserError
+from skyrl_core.training.layout import Node, plan_layout
+from skyrl_core.training.model_source import find_model
+from tests.support.jobs import ROOT, tiny_job
+from tests.support.tasks import write_task, write_tasks
+
+
+class EmptyHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture(scope="module")
+def hub():
+    server = HTTPServer(("127.0.0.1", 0), EmptyHub)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+    server.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("trainer.train_batchsize=2", "Did you mean trainer.train_batch_size?"),
+        ("data.train_data=[/no/such/tasks]", "/no/such/tasks does not exist"),
+        ("data.val_data=[/no/such/tasks]", "data.val_data"),
+        ("trainer.policy.model.path=nobody/nothing", "nobody/nothing is not a folder"),
+        ("trainer.train_batch_size=6", "cannot fill one batch"),
+        ("environment_class=nowhere:Nothing", "nowhere"),
+        ("generator.num_inference_engines=10000", "does not fit"),
+    ],
+)
+def test_exit_status_2_with_the_cause(tmp_path, tiny_qwen, hub, override, cause):
+    command = [sys.executable, "-m", "entrypoints.main", *tiny_job(tmp_path, tiny_qwen, override)]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | hub, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert cause in result.stderr and len(result.stderr.splitlines()) == 1
+    assert not (tmp_path / "run").exists()  # actors start only once it does
+
+
+def gpu_nodes(*gpus):
+    return [Node(64, count, 2**39) for count in gpus]
+
+
+def layout(nodes, ranks_per_node=1, learner_nodes=1, engines=1, colocate=False, parameters=10**8):
+    placement = (
+        f"{{policy_num_gpus_per_node:{ranks_per_node},policy_num_nodes:{learner_nodes},colocate_all:{colocate}}}"
+    )
+    config = load_config([f"trainer.placement={placement}", f"generator.num_inference_engines={engines}"])
+    plan = plan_layout(config, nodes, parameters)
+    return plan.device, plan.engine_dtype, plan.transport, plan.shares_gpus
+
+
+def test_layouts():
+    assert layout([Node(2, 0, 2**34)], 2, engines=2) == ("cpu", "float32", "gloo", False)
+    assert layout(gpu_nodes(1)) == ("cuda", "bfloat16", "gloo", True)
+    assert layout(gpu_nodes(2)) == ("cuda", "bfloat16", "nccl", False)
+    assert layout(gpu_nodes(4), 4, engines=4, colocate=True) == ("cuda", "bfloat16", "gloo", True)
+    assert layout(gpu_nodes(*[4] * 14), 4, 2, 48) == ("cuda", "bfloat16", "nccl", False)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "cause"),
+    [
+        (gpu_nodes(*[4] * 13), {"ranks_per_node": 4, "learner_nodes": 2, "engines": 48}, "need 56 GPUs"),
+        (gpu_nodes(4, 4, 4), {"ranks_per_node": 8}, "with 8 GPUs"),
+        (gpu_nodes(8), {"learner_nodes": 2}, "policy_num_nodes"),
+        (gpu_nodes(1), {"engines": 2}, "share"),
+        ([Node(2, 0, 2**34)], {"parameters": 8 * 10**9}, "GiB"),
+    ],
+)
+def test_layouts_that_cannot_fit(nodes, options, cause):
+    with pytest.raises(UserError, match=cause):
+        layout(nodes, **options)
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (shutil.rmtree, "does not exist"),
+        (lambda folder: (folder / "config.json").unlink(), "cannot be loaded"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "no weights"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 9999), "cannot be loaded"),
+        (lambda folder: (folder / "chat_template.jinja").unlink(), "no chat template"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{% if"), "chat template"),
+        (lambda folder: edit_config(folder, model_type="unheard_of"), "unheard_of"),
+        (lambda folder: edit_config(folder, layer_types=["linear_attention", "full_attention"]), "linear_attention"),
+        (lambda folder: edit_config(folder, max_position_embeddings=512), "max_model_len"),
+    ],
+)
+def test_a_model_that_cannot_be_trained(tmp_path, tiny_qwen, damage, cause):
+    damage(shutil.copytree(tiny_qwen, tmp_path / "model"))
+    with pytest.raises(UserError, match=cause):
+        find_model(load_config([f"trainer.policy.model.path={tmp_path / 'model'}"]))
+
+
+def test_a_custom_template_saved_on_windows(tmp_path, tiny_qwen):
+    (tmp_path / "t.jinja").write_bytes("\ufeff{{ messages[0].content }}\r\né".encode())
+    key = "generator.engine_init_kwargs.custom_chat_template_chat_completion_path"
+    model = find_model(load_config([f"trainer.policy.model.path={tiny_qwen}", f"{key}={tmp_path / 't.jinja'}"]))
+    assert model.tokenizer().apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi\né"
+
+
+def test_tasks_have_a_stable_order_and_distinct_ids(tmp_path):
+    first, second = write_tasks(tmp_path / "a", 2), write_tasks(tmp_path / "b", 1)
+    assert [task.id for task in find_tasks([str(first)], "key")] == ["task-0", "task-1"]
+    paths = [str(second), str(first), str(first / "task-1")]
+    assert [task.id for task in find_tasks(paths, "key")] == ["b/task-0", "a/task-0", "a/task-1"]
+
+
+def test_tasks_that_cannot_run_are_named(tmp_path):
+    with pytest.raises(UserError, match="holds no Harbor task"):
+        find_tasks([str(tmp_path)], "key")
+    tasks = find_tasks([str(write_task(tmp_path / "built", dockerfile="FROM debian\nRUN make\n"))], "key")
+    with pytest.raises(UserError, match=r"built: .*RUN"):
+        check_sandbox("bubblewrap", tasks)
+    with pytest.raises(UserError, match="bubblewrap, apptainer"):
+        check_sandbox("bublewrap", tasks)
+    (write_task(tmp_path / "untested") / "tests/test.sh").unlink()
+    with pytest.raises(UserError, match="untested"):
+        find_tasks([str(tmp_path)], "key")

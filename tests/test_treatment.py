@@ -1,0 +1,57 @@
+import math
+
+import pytest
+
+from skyrl_core.config.schema import Harbor
+from skyrl_core.rollout.environment import Failure, Outcome
+from skyrl_core.rollout.treatment import judge, judge_group
+from skyrl_core.trajectory import Episode
+
+RULES = Harbor(
+    enable_error_classification=True,
+    passthrough_exceptions=["Timeout", "Everywhere"],
+    mask_exceptions=["Provider", "Everywhere", "MaskAndZero"],
+    zero_exceptions=["Quota", "Everywhere", "MaskAndZero"],
+)
+TIMEOUT = Failure(("Timeout",), "", time_limit_sec=100)
+
+
+def failure(*lineage, **options):
+    return Failure(lineage, "", **options)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "context", "expected"),
+    [
+        (Outcome(0.5), {}, ("passthrough", 0.5, None)),
+        (Outcome(None), {}, ("mask", None, "NoReward")),
+        (Outcome(math.nan), {}, ("mask", None, "NonFiniteReward")),
+        (Outcome(1, TIMEOUT), {}, ("passthrough", 1, "Timeout")),
+        (Outcome(None, TIMEOUT), {}, ("mask", None, "Timeout")),
+        (Outcome(1, TIMEOUT), {"held_sec": 10}, ("passthrough", 1, "Timeout")),
+        (Outcome(1, TIMEOUT), {"held_sec": 10.1}, ("mask", None, "Timeout")),
+        (Outcome(0, TIMEOUT), {"gateway_fault": True}, ("mask", None, "Timeout")),
+        (Outcome(1, failure("RateLimit", "Provider")), {}, ("mask", None, "RateLimit")),
+        (Outcome(1, failure("Quota", "Provider", infrastructure=True)), {}, ("zero", 0, "Quota")),
+        (Outcome(1, failure("Everywhere")), {}, ("passthrough", 1, "Everywhere")),
+        (Outcome(1, failure("MaskAndZero")), {}, ("mask", None, "MaskAndZero")),
+        (Outcome(1, failure("Unlisted")), {}, ("zero", 0, "Unlisted")),
+        (Outcome(0, failure("Unlisted", infrastructure=True)), {}, ("mask", None, "Unlisted")),
+        (Outcome(0, failure("Unlisted")), {"gateway_fault": True}, ("mask", None, "Unlisted")),
+        (Outcome(0), {"gateway_fault": True}, ("mask", None, "GatewayError")),
+    ],
+)
+def test_treatments(outcome, context, expected):
+    episode = judge(outcome, [], RULES, **{"gateway_fault": False, "held_sec": 0} | context)
+    assert (episode.treatment, episode.reward, episode.error) == expected
+
+
+def test_a_failure_knows_its_base_classes():
+    assert Failure.of(ConnectionResetError()).lineage[:3] == ("ConnectionResetError", "ConnectionError", "OSError")
+
+
+def test_without_classification_one_error_masks_its_group():
+    clean, broken = Episode([], 1.0), Episode([], None, "mask", "Error")
+    assert judge_group([clean, clean], Harbor()) == [clean, clean]
+    assert [episode.treatment for episode in judge_group([clean, broken], Harbor())] == ["mask", "mask"]
+    assert judge_group([clean, broken], RULES) == [clean, broken]
