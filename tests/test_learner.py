@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from skyrl_core.training.batch import deal, weigh_episodes
 from skyrl_core.trajectory import Episode, GroupSummary
 from tests.support.gradients import LOSSES, OPTIMIZER, TEMPERATURE, WINDOW, as_samples, awkward_groups, run_ranks
+from tests.support.models import save_tiny_model
 
 pytestmark = pytest.mark.slow
 REDUCTIONS = ["token_mean", "sequence_mean", "seq_mean_token_sum_norm", "seq_mean_token_sum_norm_global"]
@@ -94,6 +95,11 @@ def cases(ranks):
     poisoned[-1][0][0] = replace(poisoned[-1][0][0], advantage=math.nan)
     found["not finite"] = ({}, poisoned, 1)
     return found
+
+
+@pytest.fixture(scope="module")
+def tiny_qwen(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"), "qwen3", sliding_layers=1)
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,7 @@ def generate_tasks(root: Path, seed: int, split: str, count: int) -> Path:
     if count > MOST_TASKS:
         raise UserError(f"data.generated_tasks.{split}={count} is above the limit of {MOST_TASKS}")
     rng = random.Random(f"{seed}/{split}")
-    files = {}
+    files: dict[str, str] = {}
     for index in range(count):
         kind = _KINDS[index % len(_KINDS)]
         files |= {f"{split}-{index:04}-{kind}/{path}": text for path, text in _task(kind, split, rng).items()}

@@ -51,7 +51,7 @@ class TrialRunner:
             errors.append(exc)
             record(exc)
 
-        trial._record_exception = keep  # type: ignore[method-assign]
+        trial._record_exception = keep
         try:
             result = await trial.run()
         finally:

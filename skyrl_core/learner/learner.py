@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from skyrl_core.algorithms.losses import LossSettings, clipped_loss
@@ -52,9 +54,8 @@ class Learner:
         metrics = self.accumulate(micro_batches)
         norm = 0.0
         if metrics["policy/trained_tokens"]:
-            norm = float(
-                torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._settings.max_grad_norm).full_tensor()
-            )  # type: ignore[attr-defined]
+            sharded_norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._settings.max_grad_norm)
+            norm = cast(DTensor, sharded_norm).full_tensor().item()
         # Both numbers are global, so all ranks decide alike. Even without a gradient, AdamW would move the weights.
         updated = bool(metrics["policy/trained_tokens"]) and math.isfinite(norm)
         if updated:

@@ -80,8 +80,8 @@ class Fleet:
     async def watch(self, on_trials_in_flight: Callable[[int], None]) -> None:
         """Ends, by raising, as soon as any actor has died, even one that nobody is waiting for."""
         while True:
-            trials, *_ = await asyncio.gather(self.call_all(self.workers, "ping"), self.call_all(self.engines, "ping"))
-            on_trials_in_flight(sum(trials))
+            loads = await self.call_all([*self.workers, *self.engines], "ping")
+            on_trials_in_flight(sum(loads[: len(self.workers)]))
             await asyncio.sleep(1)
 
     async def watch_ranks(self) -> None:
@@ -150,8 +150,9 @@ class Fleet:
             # The gateway is on loopback, and a proxy could not reach it.
             "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
         }
-        if self._layout.single_node:
-            variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if self._layout.single_node and kind is not WorkerActor:
+            # torch asks the name server about loopback's IPv6 form, for a log line. These actors need no DNS.
+            variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
         if self._layout.device == "cpu":
             # Learner and engines take turns on the same cores, where threads that spin would starve the other.
             variables |= {

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from tests.support.jobs import ROOT, Family, read_lines, tiny_job, wait_until
+from tests.support.models import save_tiny_model
 
 pytestmark = pytest.mark.slow
 MAIN = [sys.executable, "-m", "entrypoints.main"]
@@ -42,12 +43,13 @@ def start():
         family.kill()
 
 
-def test_ctrl_c_on_a_terminal_leaves_no_process(tmp_path, tiny_llama, start):
-    """It also shows that a healthy bfloat16 engine passes both checks, and that staleness 0 is synchronous."""
+def test_ctrl_c_on_a_terminal_leaves_no_process(tmp_path, start):
+    """Also: a bfloat16 engine with sliding windows passes both sync checks, and staleness 0 is synchronous."""
+    model = save_tiny_model(tmp_path / "model", "qwen3", sliding_layers=2)
     options = ["generator.model_dtype=bfloat16", "trainer.fully_async.max_staleness_steps=0", *ENDLESS]
     terminal, device = pty.openpty()
     variables = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    job, family = start([*MAIN, *tiny_job(tmp_path, tiny_llama, *options)], stdout=device, stderr=device, env=variables)
+    job, family = start([*MAIN, *tiny_job(tmp_path, model, *options)], stdout=device, stderr=device, env=variables)
     screen = bytearray()
 
     def watch():

@@ -12,7 +12,7 @@ from skyrl_core.learner.packing import Sample
 from skyrl_core.trajectory import Episode, Reply, Turn
 
 TEMPERATURE, WINDOW, VOCABULARY = 0.7, 128, 300
-OPTIMIZER = {"lr": 1e-2, "betas": (0.8, 0.95), "weight_decay": 0.1, "max_grad_norm": 0.5}
+OPTIMIZER = {"lr": 1e-2, "betas": (0.8, 0.95), "weight_decay": 0.1, "max_grad_norm": 0.3}
 LOSSES = {
     "learner": LossSettings(0.2, 0.05, "learner", 2.0),
     "uncorrected": LossSettings(0.2, 0.05, "learner", None),
@@ -39,7 +39,7 @@ def awkward_groups(with_kept_sets):
             return Episode(branches, None if reward == "mask" else 0.0, reward, "SomeError")
         return Episode(branches, reward)
 
-    rewards = [[1, 0, 0.25, "mask", "zero"], [0, 1, "silent", 0, 1], [1, 1, 1, 1, "mask"], [1, 0, 0, "mask", "mask"]]
+    rewards = [[1, 0, 0.25, "mask", "zero"], [0, 1, "silent", 0, 1], [1, 1, 1, 1, 1], [1, 0, 0, "mask", "mask"]]
     return [[episode(reward) for reward in group] for group in rewards]
 
 

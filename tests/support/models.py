@@ -25,10 +25,10 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=CHATML)
 
 
-def save_tiny_model(folder, model_type):
-    """Qwen3 has tied embeddings and a sliding-window layer. Llama has neither."""
+def save_tiny_model(folder, model_type, sliding_layers=0):
+    """Two layers. Qwen3 has tied embeddings, and Llama does not."""
     tokenizer = tiny_tokenizer()
-    sliding = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
+    sliding = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 2 - sliding_layers}
     config = AutoConfig.for_model(
         model_type,
         vocab_size=len(tokenizer),
@@ -44,7 +44,7 @@ def save_tiny_model(folder, model_type):
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
         tie_word_embeddings=model_type == "qwen3",
-        **(sliding if model_type == "qwen3" else {}),
+        **(sliding if sliding_layers else {}),
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
