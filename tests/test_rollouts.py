@@ -22,10 +22,12 @@ def scored(reward):
 
 
 class StandInFleet:
-    workers = (0, 1)
+    def __init__(self):
+        self.workers, self._slot = (0, 1), asyncio.Semaphore()
 
     async def call(self, worker, method, request):
-        await asyncio.sleep(3600 if request.task.source == "hangs" else 0)
+        async with self._slot:
+            await asyncio.sleep({"hangs": 3600, "slow": 0.1}.get(request.task.source, 0))
         return GroupSummary([MASKED if request.task.source == "broken" else scored(1)] * request.episodes, 0, "")
 
 
@@ -71,8 +73,13 @@ async def test_a_run_in_which_everything_is_masked_stops_and_says_why(train, tmp
 
 
 async def test_a_lost_group_stops_the_run_at_its_deadline(train):
-    with pytest.raises(RunError, match=r"hangs1 .* trainer.timeouts.rollout_sec"):
-        await train(["good", "hangs"], "trainer.timeouts.rollout_sec=0.2")
+    with pytest.raises(RunError, match=r"trainer.timeouts.rollout_sec=0.2; task \w+ is still open"):
+        await train(["good", "hangs"], "trainer.timeouts.rollout_sec=0.2", "generator.num_rollout_workers=1")
+
+
+async def test_queueing_behind_other_groups_does_not_count_against_the_deadline(train):
+    groups = await train(["slow"] * 16, "trainer.timeouts.rollout_sec=1", "trainer.fully_async.max_staleness_steps=9")
+    assert [group["fate"] for group in groups] == ["trained"] * 16
 
 
 def test_means_leave_masked_episodes_out():

@@ -1,9 +1,13 @@
-"""CPU seconds for a whole one-command Harbor trial. Run: python -m tests.sandbox.bench_trial_cost"""
+"""CPU seconds for a whole one-command Harbor trial. Run: .venv/bin/python scripts/bench/trial_cost.py"""
 
 import asyncio
 import os
 import tempfile
 from pathlib import Path
+
+from skyrl_core.process import stop_phoning_home
+
+stop_phoning_home()
 
 from harbor.agents.nop import NopAgent
 from harbor.models.trial.config import AgentConfig, EnvironmentConfig, TaskConfig, TrialConfig

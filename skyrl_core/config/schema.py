@@ -97,7 +97,7 @@ class Timeouts(Section):
     startup_sec: PositiveFloat = 1800
     """For placing the actors, loading the model and the first probe."""
     rollout_sec: PositiveFloat = 7200
-    """For one group, waiting for trial slots included."""
+    """For a rollout worker that has groups to finish one of them."""
     learner_sec: PositiveFloat = 7200
     """For one update or export."""
     sync_sec: PositiveFloat = 600

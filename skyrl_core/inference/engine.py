@@ -56,9 +56,7 @@ class Engine:
                 model=settings.model_dir,
                 dtype=settings.dtype,
                 max_model_len=settings.context_window,
-                # The gateway owns the tokeniser, and the config alone decides how to sample.
-                skip_tokenizer_init=True,
-                generation_config="vllm",
+                generation_config="vllm",  # our config alone decides how to sample
                 logprobs_mode="processed_logprobs",
                 return_sampling_mask=settings.records_kept_sets,
                 distributed_executor_backend="uni",

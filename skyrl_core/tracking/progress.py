@@ -80,7 +80,7 @@ class Progress:
         self._handlers.append((target, handler))
 
     def record_step(self, step: int, metrics: dict[str, float]) -> None:
-        self._step, self._reward = step, metrics.get("reward/avg_raw_reward")
+        self._step, self._reward = step, metrics.get("reward/avg_raw_reward", self._reward)
         if "timing/step" in metrics:
             self._step_times.append(metrics["timing/step"])
         if "eval/avg_reward" in metrics:

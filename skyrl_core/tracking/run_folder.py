@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +27,8 @@ class RunFolder:
         self.path = (Path(config.experiments_dir).expanduser() / name).resolve()
         self.logs, self.spool = self.path / "logs", self.path / "spool"
         self._exports = Path(config.trainer.export_path or self.path / "exports").expanduser().resolve()
+        self._last_row: dict[str, float | None] = {}
+        self._last_row_offset = 0
         if (self.path / "config.yaml").exists():
             raise UserError(f"{self.path} already holds a run. Choose another trainer.run_name, or remove that folder.")
         if any(self._exports.glob("global_step_*")):
@@ -49,10 +52,15 @@ class RunFolder:
         return self._exports / f"global_step_{step}" / "policy"
 
     def record_step(self, step: int, metrics: dict[str, float]) -> None:
+        """A second call for the same step adds to its line."""
+        path = self.path / "metrics.jsonl"
+        if self._last_row.get("step") == step:
+            os.truncate(path, self._last_row_offset)
+        else:
+            self._last_row, self._last_row_offset = {"step": step}, path.stat().st_size
         # JSON has no NaN or infinity.
-        self._append(
-            "metrics.jsonl", {"step": step} | {k: v if math.isfinite(v) else None for k, v in sorted(metrics.items())}
-        )
+        self._last_row |= {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
+        self._append(path.name, self._last_row)
 
     def record_group(
         self, epoch: int, task: str, group: GroupSummary | None, step: int | None, reason: str | None

@@ -37,6 +37,7 @@ class TrainingLoop:
         self.weights = WeightSync(self.fleet)
         self.rollouts = Rollouts(config, self.fleet, folder, train_tasks)
         self.step = 0
+        self._evaluated_step: int | None = None
 
     async def run(self) -> None:
         """Supervises the loop: the first failure of any part cancels the rest."""
@@ -69,8 +70,8 @@ class TrainingLoop:
         """Waits for a batch, the learner, then the sync. Rollouts go on meanwhile, within the staleness bound."""
         trainer, ledger = self._config.trainer, self.rollouts.ledger
         self._progress.total_steps = ledger.total_steps
-        if trainer.eval_before_train and self._val_tasks:
-            self._record(await self._evaluate())
+        if trainer.eval_before_train:
+            await self._evaluate()
         while True:
             began = time.monotonic()
             self._progress.phase = "waiting for rollouts"
@@ -81,15 +82,15 @@ class TrainingLoop:
             metrics |= await self._update(batch)
             try:
                 metrics |= await self._sync()
-                metrics["timing/step"] = time.monotonic() - began
-                last = ledger.exhausted
-                if self._val_tasks and trainer.eval_interval > 0 and (last or self.step % trainer.eval_interval == 0):
-                    metrics |= await self._evaluate()
-            finally:  # the update has happened, whatever came after it
-                self._record(metrics)
+            finally:  # the update has happened, whatever became of the sync
+                self._record(metrics | {"timing/step": time.monotonic() - began})
             if trainer.hf_save_interval > 0 and self.step % trainer.hf_save_interval == 0:
                 await self._export()
-        await self._export()
+            if trainer.eval_interval > 0 and self.step % trainer.eval_interval == 0 and not ledger.exhausted:
+                await self._evaluate()
+        await self._export()  # first, so that a failed evaluation cannot cost the model
+        if trainer.eval_interval > 0:
+            await self._evaluate()
 
     async def _update(self, batch: Batch) -> dict[str, float]:
         self._progress.phase = "training"
@@ -116,12 +117,14 @@ class TrainingLoop:
         self.rollouts.serve_version(self.step)
         return {"timing/sync": time.monotonic() - began}
 
-    async def _evaluate(self) -> dict[str, float]:
+    async def _evaluate(self) -> None:
         """No sync happens meanwhile, so it measures exactly this step's weights."""
-        self._progress.phase = "evaluating"
-        began = time.monotonic()
-        groups = await self.rollouts.evaluate(self._val_tasks, self.step)
-        return evaluation_metrics(groups) | {"timing/eval": time.monotonic() - began}
+        if self._val_tasks and self._evaluated_step != self.step:
+            self._progress.phase = "evaluating"
+            began = time.monotonic()
+            groups = await self.rollouts.evaluate(self._val_tasks, self.step)
+            self._record(evaluation_metrics(groups) | {"timing/eval": time.monotonic() - began})
+            self._evaluated_step = self.step
 
     async def _export(self) -> None:
         folder = self._folder.export_folder(self.step)

@@ -1,6 +1,7 @@
 """Keeps the rollout workers as busy as the ledger allows, and hands out batches."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from skyrl_core.errors import RunError
 from skyrl_core.rollout.worker import GroupRequest
 from skyrl_core.scheduling.ledger import Ledger, Ticket
 from skyrl_core.tracking.run_folder import RunFolder
-from skyrl_core.training.fleet import Fleet, within
+from skyrl_core.training.fleet import Fleet
 from skyrl_core.trajectory import GroupSummary, Task
 
 # Refilling stops after this many wholly masked groups in a row, or two batches' worth if that is more.
@@ -39,6 +40,7 @@ class Rollouts:
         )
         self._unsettled: dict[Ticket, GroupSummary | None] = {}
         self._episodes_by_worker = [0] * config.rollout_workers
+        self._last_progress = [0.0] * config.rollout_workers
         self._group_ended, self._place_freed = asyncio.Event(), asyncio.Event()
         self._masked_in_a_row = 0
         self._errors_in_a_row: Counter[str] = Counter()
@@ -100,10 +102,23 @@ class Rollouts:
         load = self._episodes_by_worker
         worker = load.index(min(load))
         load[worker] += request.episodes
+        playing = asyncio.create_task(self._fleet.call(self._fleet.workers[worker], "run_group", request))
         try:
-            playing = self._fleet.call(self._fleet.workers[worker], "run_group", request)
-            return await within(self._config, "rollout_sec", f"Task {request.task.id} on rollout-{worker}", playing)
+            # A group may queue for trial slots for any time, so the deadline is on its worker's progress. A lost
+            # group still meets it: the steps soon wait for that group, and then nothing else ends either.
+            limit, began = self._config.trainer.timeouts.rollout_sec, time.monotonic()
+            while not playing.done():
+                left = max(began, self._last_progress[worker]) + limit - time.monotonic()
+                if left <= 0:
+                    raise RunError(
+                        f"rollout-{worker} finished no group within trainer.timeouts.rollout_sec={limit:g}; "
+                        f"task {request.task.id} is still open"
+                    )
+                await asyncio.wait([playing], timeout=left)
+            self._last_progress[worker] = time.monotonic()
+            return playing.result()
         finally:
+            playing.cancel()
             load[worker] -= request.episodes
 
     async def _play_for_training(self, ticket: Ticket) -> None:
