@@ -1,8 +1,11 @@
 """Set-up that every process of a run shares."""
 
 import os
+import signal
 import sys
 from pathlib import Path
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 # Each of these libraries contacts an outside address unless it is told not to.
 NO_PHONING_HOME = {

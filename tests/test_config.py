@@ -90,6 +90,9 @@ def test_keys_without_effect_are_listed():
     listed = " ".join(notices(load_config([f"{key}=1" for key in keys])))
     assert all(key in listed for key in keys)
     assert not notices(load_config([f"{keys[1]}=1", "trainer.algorithm.clip_reference=sampler"]))
+    assert "gpu_memory_utilization" in notices(load_config([]), on_cpu=True)[0]
+    assert "trainer.eval_interval" in notices(load_config([]), validates=False)[0]
+    assert "min_p" in notices(load_config(["terminal_bench_config.harbor.extra_body.min_p=0.1"]))[0]
     assert "two error lists" in notices(load_config(["terminal_bench_config.harbor.zero_exceptions=[NetworkError]"]))[0]
 
 

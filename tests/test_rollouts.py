@@ -28,6 +28,8 @@ class StandInFleet:
     async def call(self, worker, method, request):
         async with self._slot:
             await asyncio.sleep({"hangs": 3600, "slow": 0.1}.get(request.task.source, 0))
+        if request.task.source == "overlong":
+            return GroupSummary([EpisodeSummary(0, "zero", "ContextLengthExceededError", 0, 0)], None, "")
         return GroupSummary([MASKED if request.task.source == "broken" else scored(1)] * request.episodes, 0, "")
 
 
@@ -70,6 +72,12 @@ async def test_a_run_in_which_everything_is_masked_stops_and_says_why(train, tmp
     with pytest.raises(RunError, match="SandboxError"):
         await train(["broken"] * tasks)
     assert len(read_lines(tmp_path / "run/groups.jsonl")) < 30
+
+
+async def test_a_prompt_that_never_fits_gives_up_its_place(train):
+    groups = await train(["overlong"] * 3 + ["good"] * 4, "trainer.fully_async.max_staleness_steps=0")
+    assert sorted(group["task"] for group in groups if group["fate"] == "trained") == [f"good{i}" for i in range(3, 7)]
+    assert "nothing_sampled" in {group["reason"] for group in groups}
 
 
 async def test_a_lost_group_stops_the_run_at_its_deadline(train):

@@ -12,9 +12,10 @@ import pytest
 
 from environments.terminal_bench.tasks import check_sandbox, find_tasks
 from skyrl_core.config.load import load_config
+from skyrl_core.config.schema import Harbor
 from skyrl_core.errors import UserError
 from skyrl_core.training.layout import Node, plan_layout
-from skyrl_core.training.model_source import find_model
+from skyrl_core.training.model_source import ModelSource, find_model
 from tests.support.jobs import ROOT, tiny_job
 from tests.support.tasks import write_task, write_tasks
 
@@ -47,6 +48,8 @@ def hub():
         ("trainer.policy.model.path=nobody/nothing", "nobody/nothing is not a folder"),
         ("trainer.train_batch_size=6", "cannot fill one batch"),
         ("environment_class=nowhere:Nothing", "nowhere"),
+        ("environment_class=pathlib:Path", "no load_tasks"),
+        ("data.train_data=[~no-such-user]", "~no-such-user does not exist"),
         ("generator.num_inference_engines=10000", "does not fit"),
     ],
 )
@@ -59,7 +62,7 @@ def test_exit_status_2_with_the_cause(tmp_path, tiny_qwen, hub, override, cause)
 
 
 def gpu_nodes(*gpus):
-    return [Node(64, count, 2**39) for count in gpus]
+    return [Node(64, count, 2**39, 80 * 2**30) for count in gpus]
 
 
 def layout(nodes, ranks_per_node=1, learner_nodes=1, engines=1, colocate=False, parameters=10**8):
@@ -67,7 +70,7 @@ def layout(nodes, ranks_per_node=1, learner_nodes=1, engines=1, colocate=False, 
         f"{{policy_num_gpus_per_node:{ranks_per_node},policy_num_nodes:{learner_nodes},colocate_all:{colocate}}}"
     )
     config = load_config([f"trainer.placement={placement}", f"generator.num_inference_engines={engines}"])
-    plan = plan_layout(config, nodes, parameters)
+    plan = plan_layout(config, nodes, ModelSource("", parameters, 1024, 10**4, [0], ""))
     return plan.device, plan.engine_dtype, plan.transport, plan.shares_gpus
 
 
@@ -86,6 +89,10 @@ def test_layouts():
         (gpu_nodes(4, 4, 4), {"ranks_per_node": 8}, "with 8 GPUs"),
         (gpu_nodes(8), {"learner_nodes": 2}, "policy_num_nodes"),
         (gpu_nodes(1), {"engines": 2}, "share"),
+        (gpu_nodes(2), {"parameters": 8 * 10**9}, "a learner rank needs at least 119.2 GiB"),
+        (gpu_nodes(1), {"parameters": 4 * 10**9}, "56.0 GiB for it"),
+        (gpu_nodes(8, 8), {"ranks_per_node": 8, "parameters": 14 * 10**9}, "an engine's weights"),
+        (gpu_nodes(8, 8), {"ranks_per_node": 8, "parameters": 70 * 10**9}, "a node's memory"),
         ([Node(2, 0, 2**34)], {"parameters": 8 * 10**9}, "GiB"),
     ],
 )
@@ -137,9 +144,9 @@ def test_tasks_that_cannot_run_are_named(tmp_path):
         find_tasks([str(tmp_path)], "key")
     tasks = find_tasks([str(write_task(tmp_path / "built", dockerfile="FROM debian\nRUN make\n"))], "key")
     with pytest.raises(UserError, match=r"built: .*RUN"):
-        check_sandbox("bubblewrap", tasks)
+        check_sandbox(Harbor(name="bash-block", environment_type="bubblewrap"), tasks)
     with pytest.raises(UserError, match="bubblewrap, apptainer"):
-        check_sandbox("bublewrap", tasks)
+        check_sandbox(Harbor(environment_type="bublewrap"), tasks)
     (write_task(tmp_path / "untested") / "tests/test.sh").unlink()
     with pytest.raises(UserError, match="untested"):
         find_tasks([str(tmp_path)], "key")

@@ -30,6 +30,7 @@ def failure(*lineage, **options):
         (Outcome(None, TIMEOUT), {}, ("mask", None, "Timeout")),
         (Outcome(1, TIMEOUT), {"held_sec": 10}, ("passthrough", 1, "Timeout")),
         (Outcome(1, TIMEOUT), {"held_sec": 10.1}, ("mask", None, "Timeout")),
+        (Outcome(0, failure("Timeout", infrastructure=True, time_limit_sec=9)), {}, ("mask", None, "Timeout")),
         (Outcome(0, TIMEOUT), {"gateway_fault": True}, ("mask", None, "Timeout")),
         (Outcome(1, failure("RateLimit", "Provider")), {}, ("mask", None, "RateLimit")),
         (Outcome(1, failure("Quota", "Provider", infrastructure=True)), {}, ("zero", 0, "Quota")),

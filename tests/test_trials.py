@@ -1,14 +1,18 @@
 """Real Harbor trials in real sandboxes, through a rollout worker, with a scripted engine."""
 
 import asyncio
+import errno
 import json
 import logging
 import re
 from pathlib import Path
+from types import FunctionType
 
 import msgspec
 import pytest
 
+from environments.sandbox.errors import SandboxKilledError
+from environments.sandbox.shell import PersistentShell
 from environments.terminal_bench.bash_agent import first_block
 from environments.terminal_bench.environment import TerminalBench
 from skyrl_core.config.load import load_config
@@ -88,6 +92,27 @@ async def test_endings(play, script, overrides, options, expected):
     episode, _ = await play(script, *overrides, **options)
     assert ending(episode) == expected
     assert (episode.summary().trained_tokens > 0) == (episode.treatment == "passthrough")
+
+
+@pytest.mark.parametrize(
+    ("error", "module", "treatment"),
+    [
+        (OSError(errno.ENOSPC, "No space left"), "agent", "mask"),
+        (RuntimeError("the daemon is gone"), "harbor.environments.docker.docker", "mask"),
+        (TimeoutError(), "harbor.environments.singularity", "mask"),
+        (RuntimeError("the pane is gone"), "agent", "zero"),
+        (SandboxKilledError("too many files"), "harbor.environments.base", "zero"),
+    ],
+)
+async def test_faults_of_the_host_or_the_provider_are_not_the_models(play, monkeypatch, error, module, treatment):
+    async def fail(*_):
+        raise error
+
+    monkeypatch.setattr(
+        PersistentShell, "run", FunctionType(fail.__code__, {"__name__": module}, closure=fail.__closure__)
+    )
+    episode, _ = await play([SOLVE])
+    assert episode.treatment == treatment
 
 
 async def test_trials_keep_to_their_slots(play, tokenizer):

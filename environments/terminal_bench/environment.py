@@ -4,7 +4,7 @@ from pathlib import Path
 
 from environments.terminal_bench.file_tasks import generate_tasks
 from environments.terminal_bench.tasks import check_sandbox, find_tasks
-from skyrl_core.config.schema import Config
+from skyrl_core.config.schema import Config, user_path
 from skyrl_core.errors import UserError
 from skyrl_core.rollout.environment import Outcome, Split
 from skyrl_core.trajectory import Task
@@ -23,11 +23,11 @@ class TerminalBench:
         if not data.train_data and not generated.train:
             raise UserError("data.train_data is empty. Give it folders of Harbor tasks, as in data.train_data=[tasks].")
         if not paths and not data.train_data and getattr(generated, split):
-            root = Path(config.experiments_dir).expanduser() / "generated_tasks"
+            root = user_path(config.experiments_dir) / "generated_tasks"
             paths = [str(generate_tasks(root, config.trainer.seed, split, getattr(generated, split)))]
         tasks = find_tasks(paths, f"data.{split}_data")
         if tasks:
-            check_sandbox(config.terminal_bench_config.harbor.environment_type, tasks)
+            check_sandbox(config.terminal_bench_config.harbor, tasks)
         return tasks
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:

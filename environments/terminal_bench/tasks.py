@@ -1,11 +1,14 @@
 """Finds Harbor tasks on disk, and refuses those that could not run."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from environments.sandbox.dockerfile import unsupported_reason
+from environments.sandbox.layout import BASE_ENV
 from environments.sandbox.probe import sandbox_problem
+from skyrl_core.config.schema import Harbor, user_path
 from skyrl_core.errors import UserError
 from skyrl_core.trajectory import Task
 
@@ -23,10 +26,13 @@ def find_tasks(paths: Sequence[str], key: str) -> list[Task]:
     return [Task(str(folder.relative_to(common)), str(folder)) for folder in folders]
 
 
-def check_sandbox(environment_type: str, tasks: Sequence[Task]) -> None:
+def check_sandbox(harbor: Harbor, tasks: Sequence[Task]) -> None:
+    environment_type = harbor.environment_type
     if environment_type == "bubblewrap":
         if problem := sandbox_problem():
             raise UserError(problem)
+        if harbor.name == "terminus-2":
+            _check_terminus_programs(harbor)
         reasons = [(Path(task.source), unsupported_reason(Path(task.source, "environment"))) for task in tasks]
         _refuse(reasons, "The bubblewrap sandbox cannot run these tasks")
         return
@@ -45,8 +51,19 @@ def check_sandbox(environment_type: str, tasks: Sequence[Task]) -> None:
         raise UserError(f"{key} cannot be used: {error}") from None
 
 
+def _check_terminus_programs(harbor: Harbor) -> None:
+    """terminus-2 would try to install them, which cannot work without a network."""
+    if not shutil.which("tmux", path=BASE_ENV["PATH"]):
+        raise UserError("terminus-2 needs tmux in /usr/bin, where the bubblewrap sandbox can see it")
+    if harbor.record_terminal_session and not shutil.which("asciinema", path=BASE_ENV["PATH"]):
+        raise UserError(
+            "To record, terminus-2 needs asciinema in /usr/bin. Install it, or set "
+            "terminal_bench_config.harbor.record_terminal_session=false"
+        )
+
+
 def _task_folders(name: str, key: str) -> list[Path]:
-    path = Path(name).expanduser().resolve()
+    path = user_path(name)
     if not path.is_dir():
         raise UserError(f"{key}: {path} {'is not a folder' if path.exists() else 'does not exist'}")
     if _is_task(path):

@@ -1,6 +1,7 @@
 """Runs one Harbor trial, and reports how it ended."""
 
 import logging
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ class TrialRunner:
         self._bench, self._harbor = config.terminal_bench_config, config.terminal_bench_config.harbor
         # A shared folder gets a level for each run, because trial names repeat from run to run.
         shared = self._bench.trials_dir
-        self._trials_dir = Path(shared).expanduser() / run_dir.name if shared else run_dir / "trace_jobs"
+        self._trials_dir = Path(shared) / run_dir.name if shared else run_dir / "trace_jobs"
         self._request_timeout = config.trainer.timeouts.rollout_sec
         # A filter on our handlers, and not a level on Harbor's logger, which would also empty each trial's own log.
         level = logging.getLevelNamesMapping()[self._harbor.log_level]
@@ -111,8 +112,18 @@ class TrialRunner:
 
 
 def _is_infrastructure(error: BaseException) -> bool:
+    cause = error.__cause__
+    if isinstance(error, SandboxKilledError) or isinstance(cause, SandboxKilledError):
+        return False
     if isinstance(error, AddTestsDirError | DownloadVerifierDirError):
-        return not isinstance(error.__cause__, SandboxKilledError)
+        return True
+    if isinstance(error, OSError) and error.errno is not None:  # the host's disk, descriptors or network
+        return True
+    # Harbor's providers raise plain RuntimeErrors, and their own timeouts come relabelled as the agent's.
+    origin = cause if isinstance(error, AgentTimeoutError) and cause else error
+    frames = [frame for frame, _ in traceback.walk_tb(origin.__traceback__)]
+    if any(frame.f_globals.get("__name__", "").startswith("harbor.environments.") for frame in frames):
+        return True
     return isinstance(error, SandboxError) or any(
         base.__module__.startswith(_INFRASTRUCTURE_PACKAGES) for base in type(error).__mro__
     )

@@ -3,15 +3,31 @@
 The names are those of SkyRL-style recipes. `support.py` lists the settings that do not act, and the refused values.
 """
 
+import os
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from skyrl_core.trajectory import Sampling, Treatment
 
 LogLevel = Literal["DEBUG", "INFO", "WARNING", "ERROR"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+def user_path(path: str | Path) -> Path:
+    """A path as a user wrote it, made absolute. Unlike `Path.expanduser`, it lets `~name` be a plain name."""
+    return Path(os.path.expanduser(path)).resolve()
 
 
 class Section(BaseModel):
@@ -95,7 +111,7 @@ class FullyAsync(Section):
 
 class Timeouts(Section):
     startup_sec: PositiveFloat = 1800
-    """For placing the actors, loading the model and the first probe."""
+    """For placing the actors and loading the model."""
     rollout_sec: PositiveFloat = 7200
     """For a rollout worker that has groups to finish one of them."""
     learner_sec: PositiveFloat = 7200
@@ -175,7 +191,7 @@ class EngineInitKwargs(Section):
     max_model_len: Annotated[int, Field(ge=32)] | None = None
     """The context window; null for the model's own."""
     kv_cache_memory_bytes: PositiveInt | None = None
-    """Each engine's KV cache. Null leaves it to `gpu_memory_utilization`, or takes 512 MiB on a CPU."""
+    """Each engine's KV cache. Null leaves it to `gpu_memory_utilization`, or on a CPU takes 512 MiB or two windows."""
     custom_chat_template_chat_completion_path: str | None = None
     """A Jinja file to use in place of the model's chat template."""
 
@@ -324,6 +340,12 @@ class TerminalBench(Section):
     model_info: ModelInfo = ModelInfo()
     archiving: Archiving = Archiving()
     trace_upload: TraceUpload = TraceUpload()
+
+    @field_validator("trials_dir")
+    @classmethod
+    def _absolute(cls, path: str | None) -> str | None:
+        """Workers read it, and their working directory may be another."""
+        return path and str(user_path(path))
 
 
 class Config(Section):

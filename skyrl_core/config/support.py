@@ -53,7 +53,7 @@ NEVER_ACT = {
 }
 
 
-def _inactive(config: Config) -> dict[str, list[str]]:
+def _inactive(config: Config, on_cpu: bool, validates: bool) -> dict[str, list[str]]:
     harbor, algorithm = config.terminal_bench_config.harbor, config.trainer.algorithm
     conditions = [
         (
@@ -88,6 +88,20 @@ def _inactive(config: Config) -> dict[str, list[str]]:
             _under(_HARBOR, "passthrough_exceptions mask_exceptions zero_exceptions default_error_treatment"),
         ),
         (bool(config.data.train_data), "data.train_data is given", ["data.generated_tasks"]),
+        (on_cpu, "there is no GPU", _under("generator", "gpu_memory_utilization enforce_eager weight_sync_backend")),
+        (
+            not on_cpu and bool(config.generator.engine_init_kwargs.kv_cache_memory_bytes),
+            "kv_cache_memory_bytes sizes the cache",
+            ["generator.gpu_memory_utilization"],
+        ),
+        (
+            not validates,
+            "there are no validation tasks",
+            [
+                *_under("trainer", "eval_interval eval_before_train eval_batch_size"),
+                "generator.eval_n_samples_per_prompt",
+            ],
+        ),
     ]
     return NEVER_ACT | {reason: keys for applies, reason, keys in conditions if applies}
 
@@ -119,18 +133,20 @@ def problems(config: Config) -> list[str]:
     return found
 
 
-def notices(config: Config) -> list[str]:
+def notices(config: Config, *, on_cpu: bool = False, validates: bool = True) -> list[str]:
     """What a user should hear at start-up. A key is mentioned only if its value is not the default."""
     defaults = leaves(Config())
     changed = [key for key, value in leaves(config).items() if value != defaults[key]]
     found = []
-    for reason, prefixes in _inactive(config).items():
+    for reason, prefixes in _inactive(config, on_cpu, validates).items():
         if keys := [key for key in changed if any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)]:
             found.append(f"No effect ({reason}): {', '.join(keys)}")
     sampling = config.generator.sampling_params.sampling
     if sampling.top_p < 1 and not sampling.records_kept_sets:
         found.append("Without top_k the engine cannot record what top_p kept; the learner uses the whole vocabulary")
     harbor = config.terminal_bench_config.harbor
+    if unread := sorted(harbor.extra_body.keys() - {"chat_template_kwargs", "max_tokens", "max_completion_tokens"}):
+        found.append(f"No effect (the gateway does not read them): {', '.join(unread)} in {_HARBOR}.extra_body")
     lists = [set(harbor.passthrough_exceptions), set(harbor.mask_exceptions), set(harbor.zero_exceptions)]
     if repeated := sorted(name for name in set.union(*lists) if sum(name in names for names in lists) > 1):
         found.append(f"In two error lists, where passthrough wins over mask and mask over zero: {', '.join(repeated)}")

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import uuid
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,6 @@ from typing import Any
 from skyrl_core.inference import cpu
 from skyrl_core.process import redirect_output
 from skyrl_core.trajectory import Reply, Sampling
-
-CPU_KV_CACHE_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Engine:
             os.environ.update(cpu.ENVIRONMENT)
         self._settings = settings
         self._requests = 0
+        self._transfer_error: Exception | None = None
 
     async def start(self) -> None:
         from vllm import AsyncEngineArgs
@@ -45,12 +45,7 @@ class Engine:
         settings = self._settings
         arguments = dict(settings.vllm_arguments)
         if settings.device == "cpu":
-            arguments = {
-                "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES,
-                "block_size": 32,
-                **arguments,
-                "enforce_eager": True,
-            }
+            arguments |= {"block_size": 32, "enforce_eager": True}  # the smallest block, so that short prompts cache
         self._llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(
                 model=settings.model_dir,
@@ -105,7 +100,7 @@ class Engine:
     async def join_transfer(self, init_info: dict[str, Any]) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
-        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info=init_info))
+        await self._transfer(self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info=init_info)))
 
     async def start_update(self) -> None:
         await self._llm.start_weight_update()
@@ -113,7 +108,15 @@ class Engine:
     async def receive_update(self, update_info: dict[str, Any]) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
-        await self._llm.update_weights(WeightTransferUpdateRequest(update_info=update_info))
+        await self._transfer(self._llm.update_weights(WeightTransferUpdateRequest(update_info=update_info)))
+
+    async def _transfer(self, step: Awaitable[None]) -> None:
+        """The learner is blocked in a collective and cannot hear of a failure here, so `ping` reports it."""
+        try:
+            await step
+        except Exception as error:
+            self._transfer_error = error
+            raise
 
     async def finish_update(self, version: int) -> None:
         await self._llm.finish_weight_update(weight_version=str(version))
@@ -127,6 +130,8 @@ class Engine:
     async def ping(self) -> int:
         """Raises if the model's process has died. Returns the number of requests in flight."""
         await self._llm.check_health()
+        if self._transfer_error:
+            raise RuntimeError(f"a weight transfer failed: {self._transfer_error}")
         return self._requests
 
     async def close(self) -> None:

@@ -56,6 +56,9 @@ class Environment(Protocol):
 
 def environment_class(config: Config) -> type[Environment]:
     try:
-        return pkgutil.resolve_name(config.environment_class)
+        found = pkgutil.resolve_name(config.environment_class)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"environment_class={config.environment_class} cannot be loaded: {error}") from None
+    if missing := [name for name in ("load_tasks", "run") if not callable(getattr(found, name, None))]:
+        raise UserError(f"environment_class={config.environment_class} has no {' or '.join(missing)} method")
+    return found

@@ -32,7 +32,9 @@ def judge(outcome: Outcome, branches: list[Branch], rules: Harbor, *, gateway_fa
 def _treatment(failure: Failure, rules: Harbor, gateway_fault: bool, held_sec: float) -> Treatment:
     if not rules.enable_error_classification:
         return "mask"
-    if failure.time_limit_sec is not None and (gateway_fault or held_sec > _MOST_HELD_SHARE * failure.time_limit_sec):
+    if failure.time_limit_sec is not None and (
+        gateway_fault or failure.infrastructure or held_sec > _MOST_HELD_SHARE * failure.time_limit_sec
+    ):
         return "mask"
     listed: dict[Treatment, list[str]] = {
         "passthrough": rules.passthrough_exceptions,

@@ -29,3 +29,10 @@ def evaluation_metrics(groups: Sequence[GroupSummary]) -> dict[str, float]:
 def staleness_metrics(groups: Sequence[GroupSummary], version: int) -> dict[str, float]:
     staleness = [0 if group.oldest_version is None else version - group.oldest_version for group in groups]
     return {"async/staleness_max": max(staleness), "async/staleness_mean": fmean(staleness)}
+
+
+def why_no_update(metrics: dict[str, float]) -> str:
+    if metrics["policy/trained_tokens"]:
+        return "the gradient was not finite"
+    errors = [f"{key.rpartition('/')[2]} ({count})" for key, count in metrics.items() if "reward/errors/" in key]
+    return f"no episode had tokens to train, after {', '.join(errors) or 'no error'}"

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from skyrl_core.tracking.metrics import why_no_update
+
 logger = logging.getLogger(__name__)
 
 _SHOWN = {
@@ -89,8 +91,7 @@ class Progress:
         parts += [form.format(metrics[key]) for key, form in _SHOWN_UNLESS_ZERO.items() if metrics.get(key)]
         logger.info("Step %d/%d: %s", step, self.total_steps, ", ".join(parts))
         if metrics.get("policy/updated") == 0:
-            cause = "its gradient was not finite" if metrics["policy/trained_tokens"] else "it had no token to train"
-            logger.warning("Step %d made no update: %s", step, cause)
+            logger.warning("Step %d made no update: %s", step, why_no_update(metrics))
 
     def status(self) -> Text:
         parts = []

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import yaml
 
-from skyrl_core.config.schema import Config
+from skyrl_core.config.schema import Config, user_path
 from skyrl_core.errors import UserError
 from skyrl_core.trajectory import GroupSummary
 
@@ -24,9 +24,9 @@ class RunFolder:
         """Checks that the folder is free, and writes nothing."""
         self._config = config
         name = config.trainer.run_name or time.strftime("run-%Y%m%d-%H%M%S")
-        self.path = (Path(config.experiments_dir).expanduser() / name).resolve()
+        self.path = (user_path(config.experiments_dir) / name).resolve()
         self.logs, self.spool = self.path / "logs", self.path / "spool"
-        self._exports = Path(config.trainer.export_path or self.path / "exports").expanduser().resolve()
+        self._exports = user_path(config.trainer.export_path or self.path / "exports")
         self._last_row: dict[str, float | None] = {}
         self._last_row_offset = 0
         if (self.path / "config.yaml").exists():

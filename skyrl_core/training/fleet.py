@@ -50,17 +50,21 @@ class Fleet:
         self.workers: list[Any] = []
 
     async def start(self) -> None:
-        """All actors load at the same time."""
         await self._place()
+        workers = [
+            self.call(worker, "start", self._config, self._run_dir, index, self._model, self.engines)
+            for index, worker in enumerate(self.workers)
+        ]
+        await asyncio.gather(self._load_models(), *workers)
+
+    async def _load_models(self) -> None:
         host, port = await self.call(self.ranks[0], "open_rendezvous")
-        await asyncio.gather(
-            self.call_all(self.ranks, "start", host, port),
-            self.call_all(self.engines, "start"),
-            *(
-                self.call(worker, "start", self._config, self._run_dir, index, self._model, self.engines)
-                for index, worker in enumerate(self.workers)
-            ),
-        )
+        if self._layout.shares_gpus:
+            # vLLM sizes its cache by watching the GPU's free memory, which a loading learner would disturb.
+            await self.call_all(self.ranks, "start", host, port)
+            await self.call_all(self.engines, "start")
+        else:
+            await asyncio.gather(self.call_all(self.ranks, "start", host, port), self.call_all(self.engines, "start"))
 
     async def call(self, actor: Any, method: str, *arguments: Any) -> Any:
         """A failure names the actor and its log."""
@@ -71,7 +75,7 @@ class Fleet:
             if isinstance(error, ray.exceptions.RayTaskError):
                 what = f"failed in {method}: {type(error.cause).__name__}: {error.cause}"
             else:
-                what = f"died ({type(error).__name__})"
+                what = f"died: {str(error).strip().splitlines()[-1][:300]}"
             raise RunError(f"{name} {what}; see {self._log_file(name)}") from error
 
     async def call_all(self, actors: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
@@ -141,6 +145,7 @@ class Fleet:
         variables = stop_phoning_home() | {
             "HOME": os.path.expanduser("~"),  # a private Ray runs under another one
             "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),  # for a user's own environment
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # vLLM looks for ninja there
             "TOKENIZERS_PARALLELISM": "false",
             # Ray would give an actor uvloop, which has aborted under the churn of sandboxes' sockets.
             "RAY_USE_UVLOOP": "0",
@@ -170,7 +175,7 @@ class Fleet:
     def _engine_settings(self) -> EngineSettings:
         generator = self._config.generator
         arguments = generator.model_dump(include=_PASSED_TO_VLLM)
-        arguments |= generator.engine_init_kwargs.model_dump(include={"kv_cache_memory_bytes"}, exclude_none=True)
+        arguments["kv_cache_memory_bytes"] = self._layout.kv_cache_bytes
         return EngineSettings(
             model_dir=self._model.folder,
             device=self._layout.device,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import notices
 from skyrl_core.errors import RunError, UserError, first_cause
-from skyrl_core.process import stop_phoning_home
+from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
 from skyrl_core.rollout.environment import environment_class
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder, Status
@@ -23,15 +23,16 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 
 def run_job(config: Config) -> Status:
     """Raises `UserError` if the run cannot start. Once it has started, its end is in `summary.json`."""
     stop_phoning_home()
-    folder = RunFolder(config)
     environment = environment_class(config)
-    train_tasks, val_tasks = environment.load_tasks(config, "train"), environment.load_tasks(config, "val")
+    try:
+        folder = RunFolder(config)
+        train_tasks, val_tasks = environment.load_tasks(config, "train"), environment.load_tasks(config, "val")
+    except OSError as error:
+        raise UserError(str(error)) from None
     trainer = config.trainer
     if len(train_tasks) * trainer.epochs < trainer.train_batch_size:
         raise UserError(
@@ -44,7 +45,7 @@ def run_job(config: Config) -> Status:
         with ray_cluster() as ray_logs:
             from skyrl_core.training.loop import TrainingLoop  # imports Ray, which must be set up first
 
-            layout = plan_layout(config, cluster_nodes(), model.parameters)
+            layout = plan_layout(config, cluster_nodes([model.folder]), model)
             folder.create()
             progress.log_to(folder.logs)
             logger.info("Run folder: %s", folder.path)
@@ -53,7 +54,7 @@ def run_job(config: Config) -> Status:
                 f"{config.generator.num_inference_engines} {layout.engine_dtype} engine(s), "
                 f"sync over {layout.transport}, {len(train_tasks)} training and {len(val_tasks)} validation tasks"
             )
-            for notice in notices(config):
+            for notice in notices(config, on_cpu=layout.device == "cpu", validates=bool(val_tasks)):
                 logger.warning(notice)
             loop = TrainingLoop(config, model, layout, train_tasks, val_tasks, folder, progress)
             status, reason = asyncio.run(_run_to_end(loop))

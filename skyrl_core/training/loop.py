@@ -6,7 +6,8 @@ import time
 from collections.abc import Sequence
 
 from skyrl_core.config.schema import Config
-from skyrl_core.tracking.metrics import evaluation_metrics, reward_metrics, staleness_metrics
+from skyrl_core.errors import RunError
+from skyrl_core.tracking.metrics import evaluation_metrics, reward_metrics, staleness_metrics, why_no_update
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training.batch import deal, weigh_episodes
@@ -18,6 +19,8 @@ from skyrl_core.training.sync import PROBE_TEXTS, WeightSync
 from skyrl_core.trajectory import Task
 
 logger = logging.getLogger(__name__)
+
+_MOST_IDLE_STEPS = 5
 
 
 class TrainingLoop:
@@ -44,9 +47,11 @@ class TrainingLoop:
         try:
             await within(self._config, "startup_sec", "Start-up", self._start())
             async with asyncio.TaskGroup() as tasks:
-                supervisors = [self.fleet.watch(self._show_load), self.fleet.watch_ranks(), self.rollouts.run()]
+                watchers = [self.fleet.watch(self._show_load), self.fleet.watch_ranks()]
+                background = [tasks.create_task(watcher) for watcher in watchers]
+                await within(self._config, "sync_sec", "The first weight sync", self._prove_sync())
                 training = tasks.create_task(self._train())  # first, so that step 0's evaluation is served first
-                background = [tasks.create_task(supervisor) for supervisor in supervisors]
+                background.append(tasks.create_task(self.rollouts.run()))
                 await training
                 for task in background:
                     task.cancel()
@@ -58,12 +63,15 @@ class TrainingLoop:
     async def _start(self) -> None:
         self._progress.phase = "starting the learner, engines and rollout workers"
         tokenizer, _ = await asyncio.gather(asyncio.to_thread(self._model.tokenizer), self.fleet.start())
+        self._probe_prompts = [tokenizer.encode(text)[:16] for text in PROBE_TEXTS]
+
+    async def _prove_sync(self) -> None:
+        """The engines have these weights already. Sending them proves the path before any work depends on it."""
+        self._progress.phase = "comparing the engines with the learner"
         await self.weights.connect()
-        # The engines have these weights already. Sending them proves the path before any work depends on it.
         await self.weights.sync(0)
-        prompts = [tokenizer.encode(text)[:16] for text in PROBE_TEXTS]
         dtype = "bfloat16" if self._layout.device == "cuda" else self._layout.engine_dtype
-        gap = await self.weights.probe(prompts, self._config.generator.sampling_params.sampling, dtype)
+        gap = await self.weights.probe(self._probe_prompts, self._config.generator.sampling_params.sampling, dtype)
         logger.info("Engines and learner agree: mean logprob gap %.2g", gap)
 
     async def _train(self) -> None:
@@ -72,6 +80,7 @@ class TrainingLoop:
         self._progress.total_steps = ledger.total_steps
         if trainer.eval_before_train:
             await self._evaluate()
+        idle_steps = 0
         while True:
             began = time.monotonic()
             self._progress.phase = "waiting for rollouts"
@@ -84,6 +93,9 @@ class TrainingLoop:
                 metrics |= await self._sync()
             finally:  # the update has happened, whatever became of the sync
                 self._record(metrics | {"timing/step": time.monotonic() - began})
+            idle_steps = 0 if metrics["policy/updated"] else idle_steps + 1
+            if idle_steps == _MOST_IDLE_STEPS or (ledger.exhausted and idle_steps == self.step):
+                raise RunError(f"The last {idle_steps} step(s) made no update: {why_no_update(metrics)}")
             if trainer.hf_save_interval > 0 and self.step % trainer.hf_save_interval == 0:
                 await self._export()
             if trainer.eval_interval > 0 and self.step % trainer.eval_interval == 0 and not ledger.exhausted:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from skyrl_core.config.schema import Config
+from skyrl_core.config.schema import Config, user_path
 from skyrl_core.errors import UserError
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -18,6 +18,8 @@ class ModelSource:
     folder: str
     parameters: int
     context_window: int
+    cached_numbers_per_token: int
+    """Keys and values, over all layers."""
     stop_token_ids: list[int]
     chat_template: str
 
@@ -56,7 +58,12 @@ def find_model(config: Config) -> ModelSource:
     if window is None or (longest and window > longest):
         raise UserError(f"Set generator.engine_init_kwargs.max_model_len within the model's {longest} positions")
     template = _chat_template(name, tokenizer, options.custom_chat_template_chat_completion_path)
-    return ModelSource(str(folder), parameters, window, stop_token_ids, template)
+    heads = architecture.num_attention_heads
+    head_size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
+    cached = (
+        2 * architecture.num_hidden_layers * (getattr(architecture, "num_key_value_heads", None) or heads) * head_size
+    )
+    return ModelSource(str(folder), parameters, window, cached, stop_token_ids, template)
 
 
 def _first_line(error: Exception) -> str:
@@ -64,7 +71,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _local_folder(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return path.resolve()
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -114,7 +121,7 @@ def _chat_template(name: str, tokenizer: Any, path: str | None) -> str:
             "generator.engine_init_kwargs.custom_chat_template_chat_completion_path"
         )
     try:
-        template = Path(path).expanduser().read_text("utf-8-sig") if path else tokenizer.get_chat_template()
+        template = user_path(path).read_text("utf-8-sig") if path else tokenizer.get_chat_template()
         tokenizer.apply_chat_template(
             [{"role": "user", "content": "Hello"}], chat_template=template, add_generation_prompt=True, tokenize=False
         )

@@ -3,8 +3,10 @@
 import logging
 import os
 import secrets
+import signal
+import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -12,11 +14,12 @@ from unittest.mock import patch
 import psutil
 
 from skyrl_core.errors import UserError
-from skyrl_core.process import stop_phoning_home
+from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
 from skyrl_core.training.layout import Node
 
 # Only requests and summaries travel through Ray. Tokens go by file, and weights by broadcast.
 _OBJECT_STORE_BYTES = 512 * 2**20
+_INSPECTION_SEC = 300
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR, "configure_logging": False}
 
 
@@ -32,11 +35,36 @@ def ray_cluster() -> Iterator[Path | None]:
             yield logs
 
 
-def cluster_nodes() -> list[Node]:
+def cluster_nodes(shared_paths: Sequence[str]) -> list[Node]:
+    """Looks at every node, and refuses one that cannot see these paths."""
     import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Node(int(r.get("CPU", 0)), int(r.get("GPU", 0)), int(r.get("memory", 0))) for r in resources]
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    inspect = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_inspect_node)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in alive]
+    try:
+        calls = [inspect.options(scheduling_strategy=place).remote(shared_paths) for place in places]
+        findings = ray.get(calls, timeout=_INSPECTION_SEC)
+    except ray.exceptions.RayError as error:
+        raise UserError(f"A Ray node cannot run our code: {str(error).strip().splitlines()[-1]}") from None
+    nodes = []
+    for node, (missing, gpu_memory) in zip(alive, findings, strict=True):
+        if missing:
+            raise UserError(f"Node {node['NodeManagerHostname']} cannot see {', '.join(missing)}")
+        cpus, gpus, memory = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU", "memory"))
+        nodes.append(Node(cpus, gpus, memory, gpu_memory))
+    return nodes
+
+
+def _inspect_node(shared_paths: Sequence[str]) -> tuple[list[str], int | None]:
+    """The paths that are missing here, and the smallest GPU's memory."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        gpu_memory = min(map(int, subprocess.check_output(query, timeout=60).split())) * 2**20
+    except (OSError, ValueError, subprocess.SubprocessError):
+        gpu_memory = None
+    return [path for path in shared_paths if not os.path.exists(path)], gpu_memory
 
 
 @contextmanager
@@ -47,7 +75,7 @@ def _joined(address: str) -> Iterator[None]:
 
     try:
         ray.init(address=address, **_QUIET)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise UserError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
     try:
         yield
@@ -57,15 +85,16 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private() -> Iterator[Path]:
+    token = secrets.token_hex(32)
     os.environ.update(
+        SPT_NOENV="1",  # setting a process's title would erase the environment that `_started_processes` reads
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # stay on loopback, and ask no public address for our own
         RAY_AUTH_MODE="token",  # other users of this machine can reach loopback
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_AUTH_TOKEN=token,
         RAY_enable_worker_prestart="0",
     )
     import ray
 
-    before = set(psutil.Process().children(recursive=True))
     # Ray's socket paths must fit into 107 bytes, which a scheduler's TMPDIR often does not allow.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 16 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="skyrl-", dir=parent, ignore_cleanup_errors=True) as folder:
@@ -82,9 +111,23 @@ def _private() -> Iterator[Path]:
                 )
             yield Path(folder, "session_latest", "logs")
         finally:
-            ours = set(psutil.Process().children(recursive=True)) - before
+            # An impatient second Ctrl-C must not cut this short.
+            handlers = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
+            ours = _started_processes(token)
             ray.shutdown()
             for process in ours:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             psutil.wait_procs(ours, timeout=2)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def _started_processes(token: str) -> list[psutil.Process]:
+    """Our descendants, and those that are orphans by now, which only their inherited token gives away."""
+    found = psutil.Process().children(recursive=True)
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get("RAY_AUTH_TOKEN") == token:
+                found.append(process)
+    return found

@@ -15,8 +15,8 @@ from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training.fleet import Fleet
 from skyrl_core.trajectory import GroupSummary, Task
 
-# Refilling stops after this many wholly masked groups in a row, or two batches' worth if that is more.
-_MOST_MASKED_IN_A_ROW = 16
+# Refilling stops after this many dropped groups in a row, or two batches' worth if that is more.
+_MOST_DROPS_IN_A_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Rollouts:
         self._episodes_by_worker = [0] * config.rollout_workers
         self._last_progress = [0.0] * config.rollout_workers
         self._group_ended, self._place_freed = asyncio.Event(), asyncio.Event()
-        self._masked_in_a_row = 0
+        self._drops_in_a_row = 0
         self._errors_in_a_row: Counter[str] = Counter()
         self.finished_groups = self.dropped_groups = 0
 
@@ -68,7 +68,7 @@ class Rollouts:
                 return Batch(tickets, [group for ticket in tickets if (group := self._unsettled[ticket])])
             await self._group_ended.wait()
         if not self.ledger.steps_taken:
-            raise self._all_masked()
+            raise self._starved()
         return None
 
     async def evaluate(self, tasks: Sequence[Task], step: int) -> list[GroupSummary]:
@@ -126,23 +126,24 @@ class Rollouts:
         request = GroupRequest(f"train{ticket.number}", ticket.epoch, task, episodes, self._spool_file(ticket))
         group = self._unsettled[ticket] = await self._play(request)
         self.finished_groups += 1
-        if any(episode.treatment != "mask" for episode in group.episodes):
+        all_masked = all(episode.treatment == "mask" for episode in group.episodes)
+        if not all_masked and group.oldest_version is not None:
             self.ledger.finish(ticket)
-            self._masked_in_a_row, self._errors_in_a_row = 0, Counter()
+            self._drops_in_a_row, self._errors_in_a_row = 0, Counter()
         else:
             self.ledger.drop(ticket)
-            self.settle(ticket, reason="all_masked")
+            self.settle(ticket, reason="all_masked" if all_masked else "nothing_sampled")
             self.dropped_groups += 1
-            self._masked_in_a_row += 1
+            self._drops_in_a_row += 1
             self._errors_in_a_row.update(episode.error for episode in group.episodes if episode.error)
-            if self._masked_in_a_row >= max(_MOST_MASKED_IN_A_ROW, 2 * self._config.trainer.train_batch_size):
-                raise self._all_masked()
+            if self._drops_in_a_row >= max(_MOST_DROPS_IN_A_ROW, 2 * self._config.trainer.train_batch_size):
+                raise self._starved()
         self._group_ended.set()
         self._place_freed.set()
 
-    def _all_masked(self) -> RunError:
+    def _starved(self) -> RunError:
         errors = ", ".join(f"{name} ({count})" for name, count in self._errors_in_a_row.most_common(3))
         return RunError(
-            f"No batch can be filled: {self.dropped_groups} group(s) had every episode masked, lately by {errors}; "
-            f"see {self._folder.logs}/rollout-*.log"
+            f"No batch can be filled: {self.dropped_groups} group(s) were wholly masked or sampled nothing, lately "
+            f"after {errors or 'no error'}; see {self._folder.logs}/rollout-*.log"
         )

@@ -45,8 +45,9 @@ def observe():
             spanning = asyncio.gather(
                 fleet.call_all(fleet.engines, "generate", PROMPTS[0], SAMPLING, LONG_REPLY, 0, True)
             )
-            # Served in the same batches as the long request, so that one has begun when these end.
-            await self.logprob_gaps(PROMPTS, SAMPLING)
+            # Engines serve in order, so once a later, short request has ended, the long one has begun.
+            await asyncio.sleep(0.05)
+            await fleet.call_all(fleet.engines, "generate", PROMPTS[1], SAMPLING, 4, 0, True)
         await real_sync(self, version)
         facts["gaps_after"] = await self.logprob_gaps(PROMPTS, SAMPLING)
         if version == 2:
@@ -57,6 +58,9 @@ def observe():
         seen["syncs"].append(facts)
 
     async def next_batch(self):
+        # Lets the workers run as far ahead as they may, so that stale data is certain.
+        while self.ledger.running or not (self.ledger.buffered or self.ledger.exhausted):
+            await asyncio.sleep(0.05)
         batch = await real_next_batch(self)
         seen["groups"].append([read_group(Path(group.path)) for group in batch.groups] if batch else [])
         return batch

@@ -8,8 +8,11 @@ import signal
 import subprocess
 import sys
 
+import httpx
 import pytest
 
+from skyrl_core.rollout.environment import Failure, Outcome
+from skyrl_core.trajectory import Task
 from tests.support.jobs import ROOT, Family, read_lines, tiny_job, wait_until
 from tests.support.models import save_tiny_model
 
@@ -102,3 +105,47 @@ def test_on_a_joined_cluster_a_dead_engine_fails_the_run_by_name(tmp_path, tiny_
     wait_until(lambda: not any(name.startswith(ours) for name in cluster_family.look().values()), 30)
     assert "raylet" in cluster_family.alive().values()
     cluster.communicate(timeout=60)
+
+
+def test_ctrl_c_twice_during_start_up_leaves_no_process(tmp_path, tiny_qwen, start):
+    job, family = start([*MAIN, *tiny_job(tmp_path, tiny_qwen, *ENDLESS)], stdout=subprocess.DEVNULL)
+
+    def an_engine_is_loading():
+        assert job.poll() is None
+        engines = [process for process, name in family.look().items() if name.startswith("ray::EngineActo")]
+        return engines and len(engines[0].children()) >= 2  # multiprocessing's helper, and the model's process
+
+    wait_until(an_engine_is_loading)
+    family.look()
+    os.killpg(job.pid, signal.SIGINT)
+    wait_until((tmp_path / "run/summary.json").exists, 60)
+    os.killpg(job.pid, signal.SIGINT)
+    assert job.wait(60) in (130, -signal.SIGINT)
+    wait_until(lambda: not family.alive(), 3)
+
+
+class AlwaysLate:
+    """An environment of a user's own, whose episodes all score zero without training a token."""
+
+    def __init__(self, config, run_dir):
+        pass
+
+    @staticmethod
+    def load_tasks(config, split):
+        return [Task(str(number), "") for number in range(5 if split == "train" else 0)]
+
+    async def run(self, task, name, api_base):
+        async with httpx.AsyncClient(timeout=60) as client:
+            await client.post(f"{api_base}/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
+        return Outcome(None, Failure(("AgentTimeoutError",), "late"))
+
+
+def test_a_run_that_cannot_learn_fails_and_says_why(tmp_path, tiny_qwen, start):
+    overrides = tiny_job(tmp_path, tiny_qwen, "environment_class=tests.job.test_endings:AlwaysLate", *ENDLESS)
+    job, _ = start([*MAIN, *overrides])
+    assert job.wait(300) == 1
+    reason = json.loads((tmp_path / "run/summary.json").read_text())["reason"]
+    assert "no update" in reason and "AgentTimeoutError (10)" in reason
+    metrics = read_lines(tmp_path / "run/metrics.jsonl")
+    assert [row["policy/updated"] for row in metrics] == [0] * 5
+    assert all(value is not None for row in metrics for value in row.values())
