@@ -6,8 +6,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from skyrl_core.config.base import is_under
+from skyrl_core.config.differences import DIFFERENCES
+from skyrl_core.config.notices import NEVER_ACT
 from skyrl_core.config.schema import Config
-from skyrl_core.config.support import NEVER_ACT, SUPPORTED_VALUES
+from skyrl_core.config.support import LACKING, SUPPORTED_VALUES
 
 PAGE = Path(__file__).parents[1] / "docs/config-reference.md"
 HEAD = """\
@@ -17,6 +20,15 @@ HEAD = """\
 are in `configs/recipe/quickstart.yaml`. [configuration.md](configuration.md) says how to set them.
 
 | Key | Default | Meaning |
+|---|---|---|
+"""
+DIFFERENCES_HEAD = """
+## Differences from the original stack
+
+"There" is the SkyRL fork that OpenThoughts-Agent's recipes were written for. `entrypoints.check` lists the rows that
+concern a config.
+
+| | There | Here |
 |---|---|---|
 """
 
@@ -30,8 +42,11 @@ def _rows(section: BaseModel, prefix: str = "") -> Iterator[str]:
         notes = [type(section).model_fields[name].description]
         if key in SUPPORTED_VALUES:
             notes.append(f"Supported: {', '.join(f'`{json.dumps(allowed)}`' for allowed in SUPPORTED_VALUES[key])}.")
-        notes += [
-            f"No effect: {why}." for why, keys in NEVER_ACT.items() if any(f"{key}.".startswith(f"{k}.") for k in keys)
+        lacking = [
+            f"Any other value is refused: no support for {what}." for what, keys in LACKING.items() if key in keys
+        ]
+        notes += lacking or [
+            f"No effect: {why}." for why, keys in NEVER_ACT.items() if any(is_under(key, k) for k in keys)
         ]
         if not any(notes):
             raise ValueError(f"{key} is neither explained, restricted nor declared to have no effect")
@@ -39,7 +54,8 @@ def _rows(section: BaseModel, prefix: str = "") -> Iterator[str]:
 
 
 def render() -> str:
-    return HEAD + "".join(_rows(Config()))
+    differences = (f"| {difference.topic} | {difference.there} | {difference.here} |\n" for difference in DIFFERENCES)
+    return HEAD + "".join(_rows(Config())) + DIFFERENCES_HEAD + "".join(differences)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ class Task:
     """Unique within its split, and the same on every run."""
     source: str
     """Whatever the environment needs to find the task again, such as a folder."""
+    evaluation: bool = False
+    """The run sets this on a task that it plays for a score and not for training."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class EpisodeSummary:
     length: int
     """Tokens that the learner has to run, over all branches."""
     trained_tokens: int
+    retried: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Episode:
     """None when masked."""
     treatment: Treatment = "passthrough"
     error: str | None = None
+    retried: tuple[str, ...] = ()
+    """The errors of earlier attempts."""
 
     @property
     def turns(self) -> list[Turn]:
@@ -79,7 +84,7 @@ class Episode:
         turns = self.turns if self.treatment == "passthrough" else []
         trained = sum(len(turn.reply.token_ids) for turn in turns)
         context = sum(len(turn.context_ids) for turn in turns)
-        return EpisodeSummary(self.reward, self.treatment, self.error, context + trained, trained)
+        return EpisodeSummary(self.reward, self.treatment, self.error, context + trained, trained, self.retried)
 
 
 @dataclass(frozen=True)

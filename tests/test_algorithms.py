@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -5,9 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyrl_core.algorithms.advantages import rloo_n
-from skyrl_core.algorithms.losses import LossSettings, clipped_loss
+from skyrl_core.algorithms.advantages import grpo, rloo_n
+from skyrl_core.algorithms.estimates import estimate, pass_at, scores
+from skyrl_core.algorithms.losses import LossSettings, clipped_loss, k3_divergence
 from skyrl_core.algorithms.reductions import token_weights
+from skyrl_core.algorithms.schedules import learning_rate_share
 from skyrl_core.training.batch import PlannedEpisode, deal
 
 
@@ -60,10 +63,66 @@ def test_the_importance_weight_is_truncated_and_carries_no_gradient():
 
 @given(st.lists(st.integers(1, 1000), max_size=40), st.integers(1, 5), st.integers(1, 6))
 def test_every_episode_is_dealt_once_and_ranks_stay_in_step(lengths, ranks, size):
-    plans = deal([PlannedEpisode("", index, length, 1, 1) for index, length in enumerate(lengths)], ranks, size)
+    plans = deal([PlannedEpisode("", index, length, 1, 1, 1, 1) for index, length in enumerate(lengths)], ranks, size)
     assert sorted(e.index for plan in plans for batch in plan for e in batch) == list(range(len(lengths)))
     assert len(plans) == ranks
     for batches in zip(*plans, strict=True):
         assert max(map(len, batches)) <= size
         tokens = [sum(e.length for e in batch) for batch in batches]
         assert max(tokens) - min(tokens) <= max(lengths)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "norm", "expected"),
+    [
+        ([1, 1, 1, 1.0078125], True, [-0.499999872] * 3 + [1.499999616]),
+        ([1, 0, None, 0, 1], True, [0.866025402, -0.866025402, 0, -0.866025402, 0.866025402]),
+        ([1, 1, 1, 1.0078125], False, [-0.001953125] * 3 + [0.005859375]),
+        ([0.1, 0.1, 0.1, None], True, [0] * 4),
+        ([1, None], True, [0, 0]),
+    ],
+)
+def test_grpo(rewards, norm, expected):
+    assert grpo(rewards, norm) == pytest.approx(expected, rel=1e-8, abs=0)
+
+
+def test_k3():
+    found = k3_divergence(torch.tensor([0.5, -0.5, -3, -999]), torch.zeros(4))
+    assert found.tolist() == pytest.approx([0.106530660, 0.148721271, 10, 10])
+
+
+@pytest.mark.parametrize("schedule", ["constant_with_warmup", "linear", "cosine"])
+def test_schedules_are_those_of_transformers_without_a_wasted_first_step(schedule):
+    from transformers import get_scheduler
+
+    theirs = get_scheduler(schedule, torch.optim.SGD([torch.zeros(1)]), 4, 10).lr_lambdas[0]
+    ours = [learning_rate_share(schedule, step, 4, 10) for step in range(1, 11)]
+    assert ours == pytest.approx([0.25, 0.5, 0.75, 1, *map(theirs, range(4, 10))])
+    assert learning_rate_share(schedule, 1, 0, 1) == 1
+
+
+def test_pass_at_k_is_the_mean_over_all_draws():
+    rewards = [0, 0.5, 0, 1, 0, -1]
+    for k in range(1, 7):
+        draws = [max(draw) > 0 for draw in itertools.combinations(rewards, k)]
+        assert pass_at(k, rewards) == pytest.approx(sum(draws) / len(draws))
+    found = scores([[1, 0, 0], [0], []], samples=3)
+    assert {name: (score.value, score.tasks) for name, score in found.items()} == {
+        "mean_reward": (pytest.approx(1 / 6), 2),
+        "pass_at_1": (pytest.approx(1 / 6), 2),
+        "pass_at_2": (pytest.approx(2 / 3), 1),
+        "pass_at_3": (1, 1),
+    }
+
+
+@pytest.mark.parametrize("values", [[0] * 10, [1] * 3, [1, 0, 0, 1, 1, 1, 0]])
+def test_the_ends_of_an_interval_are_1_96_of_their_own_standard_errors_away(values):
+    found = estimate(values)
+    assert found.low < found.high
+    for end in (found.low, found.high):
+        assert abs(found.value - end) == pytest.approx(1.959964 * (end * (1 - end) / len(values)) ** 0.5, abs=1e-6)
+
+
+def test_unbounded_rewards_get_a_normal_interval():
+    assert (estimate([2, 4]).low, estimate([2, 4]).high) == pytest.approx((3 - 1.959964, 3 + 1.959964))
+    assert estimate([7]).low is None

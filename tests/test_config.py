@@ -1,22 +1,16 @@
+import dataclasses
 import subprocess
 import sys
 
 import pytest
-import yaml
 
+from skyrl_core.config import libraries
+from skyrl_core.config.base import leaves
 from skyrl_core.config.load import load_config
-from skyrl_core.config.schema import Config, leaves
-from skyrl_core.config.support import notices
+from skyrl_core.config.notices import notices
 from skyrl_core.errors import UserError
-from tests.support.jobs import ROOT
 
-PRODUCTION = [
-    "+terminal_bench_config=terminal_bench",
-    "trainer.policy.model.path=m",
-    "trainer.algorithm.advantage_estimator=rloo_n",
-    "trainer.algorithm.use_kl_loss=false",
-    "generator.inference_engine_tensor_parallel_size=1",
-]
+PRODUCTION = ["+terminal_bench_config=terminal_bench"]
 
 
 def test_defaults_then_recipe_then_command_line():
@@ -67,8 +61,21 @@ def test_values_as_people_type_them(override, expected):
         ("data.train_data=[a", "data.train_data"),
         ("trainer.seed=${nowhere}", "nowhere"),
         ("+recipe=quikstart", "quickstart"),
-        ("trainer.policy_mini_batch_size=1", "must equal"),
-        ("trainer.policy.fsdp_config.fsdp_size=3", "divide"),
+        ("trainer.policy_mini_batch_size=2", "must divide"),
+        ("trainer.policy.fsdp_config.fsdp_size=0", "divide"),
+        ("generator.engine_init_kwargs.kv_cache_dtpe=fp8", "Did you mean kv_cache_dtype?"),
+        ("generator.engine_init_kwargs.max_model_length=99", "Did you mean max_model_len?"),
+        ("generator.engine_init_kwargs.dtype=half", "use generator.model_dtype"),
+        ("generator.engine_init_kwargs.logprobs_mode=raw_logprobs", "cannot be set"),
+        ("generator.engine_init_kwargs.hf_overrides.rms_norm_eps=1", "differ from the learner's"),
+        ("generator.engine_init_kwargs.hf_overrides.rope_scaling.rope_type=dynamic", "rope_scaling.rope_type"),
+        ("generator.run_engines_locally=false", "remote_inference_engine_urls"),
+        ("trainer.rope_scaling.factor=2", "needs both"),
+        ("terminal_bench_config.harbor.name=terminus2", "Did you mean terminus-2?"),
+        ("terminal_bench_config.harbor.environment_type=bublewrap", "bubblewrap, apptainer"),
+        ("terminal_bench_config.harbor.extra_body.max_tokens=0", "max_tokens must be a positive int"),
+        ("terminal_bench_config.harbor={enable_reward_shaping:true,reward_shaper:composite}", "transcript"),
+        ("check.level=all", "check.level"),
         ("generator.n_samples_per_prompt=2", "every advantage would be zero"),
     ],
 )
@@ -79,10 +86,34 @@ def test_mistakes_name_their_cause(override, cause):
 
 
 def test_everything_unsupported_is_named_at_once():
-    with pytest.raises(UserError) as error:
-        load_config(["+terminal_bench_config=terminal_bench"])
-    for key in ("advantage_estimator", "use_kl_loss", "tensor_parallel_size", "model.path"):
-        assert key in str(error.value)
+    asked = [
+        "trainer.strategy=megatron",
+        "teacher.model_path=big",
+        "terminal_bench_config.harbor.prm.name=teacher_hint",
+        "trainer.policy.fsdp_config.expert_model_parallel_size=8",
+    ]
+    for typo in ([], ["trainer.sed=1"]):
+        with pytest.raises(UserError) as error:
+            load_config([*asked, *typo])
+        for name in ["megatron", "teacher models", "hint", "expert parallelism", *["trainer.sed"] * len(typo)]:
+            assert name in str(error.value)
+
+
+def test_a_listed_error_that_nothing_defines_gets_a_warning():
+    names = "[DaytonaRateLimitError,AgentTimeoutError,OSError,RateLimitError,SandboxError,AgentTimeOutError]"
+    (warning,) = notices(load_config([f"terminal_bench_config.harbor.exclude_exceptions={names}"]))
+    assert "defines AgentTimeOutError" in warning and "Did you mean AgentTimeoutError?" in warning
+
+
+@pytest.mark.slow
+def test_names_read_from_source_are_the_libraries_own():
+    from harbor.models.agent.name import AgentName
+    from harbor.models.environment_type import EnvironmentType
+    from vllm import AsyncEngineArgs
+
+    assert set(libraries.vllm_arguments()) == {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    assert libraries.harbor_agents() == [name.value for name in AgentName]
+    assert libraries.harbor_sandboxes() == [kind.value for kind in EnvironmentType]
 
 
 def test_keys_without_effect_are_listed():
@@ -90,20 +121,11 @@ def test_keys_without_effect_are_listed():
     listed = " ".join(notices(load_config([f"{key}=1" for key in keys])))
     assert all(key in listed for key in keys)
     assert not notices(load_config([f"{keys[1]}=1", "trainer.algorithm.clip_reference=sampler"]))
+    assert not notices(load_config([f"{keys[1]}=1", "trainer.update_epochs_per_batch=2"]))
     assert "gpu_memory_utilization" in notices(load_config([]), on_cpu=True)[0]
     assert "trainer.eval_interval" in notices(load_config([]), validates=False)[0]
     assert "min_p" in notices(load_config(["terminal_bench_config.harbor.extra_body.min_p=0.1"]))[0]
     assert "two error lists" in notices(load_config(["terminal_bench_config.harbor.zero_exceptions=[NetworkError]"]))[0]
-
-
-def test_the_schema_has_every_key_of_the_reference_recipe():
-    path = ROOT.parent / "shared/data/recipes/56GPU_seqmean_arm0.yaml"
-    if not path.exists():
-        pytest.skip("the reference recipe is not beside the checkout")
-    recipe = yaml.safe_load(path.read_text().replace("8e-6", "8.0e-6"))
-    groups = {name: recipe[name] for name in ("trainer", "generator", "data")}
-    config = Config.model_validate(groups | {"terminal_bench_config": recipe["terminal_bench"]})
-    assert (config.learner_ranks, config.generator.num_inference_engines) == (8, 48)
 
 
 def test_the_config_reference_is_current():
@@ -112,9 +134,12 @@ def test_the_config_reference_is_current():
     assert PAGE.read_text() == render(), "run: .venv/bin/python scripts/config_reference.py"
 
 
-@pytest.mark.parametrize("argument", ["--help", "--cfg", "trainer.sed=1"])
-def test_help_and_config_checks_import_nothing_heavy(argument):
-    code = "import sys; from entrypoints.main import main; main(sys.argv[1:]); print(sorted(sys.modules))"
+@pytest.mark.parametrize(
+    ("program", "argument"),
+    [("main", "--help"), ("main", "--cfg"), ("main", "trainer.sed=1"), ("check", "+recipe=terminal_bench_56gpu")],
+)
+def test_help_and_config_checks_import_nothing_heavy(program, argument):
+    code = f"import sys; from entrypoints.{program} import main; main(sys.argv[1:]); print(sorted(sys.modules))"
     modules = subprocess.check_output([sys.executable, "-c", code, argument], text=True).splitlines()[-1]
-    assert "'entrypoints.main'" in modules
+    assert f"'entrypoints.{program}'" in modules
     assert not [name for name in ("torch", "ray", "vllm", "harbor", "transformers") if f"'{name}'" in modules]

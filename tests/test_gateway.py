@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -11,10 +12,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyrl_core.gateway.gateway import Budget, Gateway
+from skyrl_core.gateway.gateway import Budget, Gateway, RequestOptions
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.router import Router
-from skyrl_core.gateway.server import MAX_BODY_BYTES, GatewayServer
+from skyrl_core.gateway.server import MAX_BODY_BYTES, GatewayServer, PolicyServer
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.learner.packing import Sample, pack
 from skyrl_core.trajectory import Reply, Sampling
@@ -242,5 +243,18 @@ async def test_an_episode_stays_on_its_engine(tokenizer):
     gateway = Gateway(ChatTemplate(tokenizer, [tokenizer.eos_token_id]), engines, router, Sampling(), ROOMY)
     async with gateway.attempt("a", "0") as first, gateway.attempt("b", "1") as second:
         for attempt in (first, first, second, first):
-            await gateway.complete(attempt, [user("hi")], {}, None)
+            await gateway.complete(attempt, [user("hi")], RequestOptions())
     assert [len(engine.prompts) for engine in engines] == [3, 1]
+
+
+async def test_the_policy_endpoint_needs_its_key_and_finds_a_free_port(serve):
+    async with serve("hello") as g:
+        first = PolicyServer(g.gateway, "127.0.0.1", 0)
+        second = PolicyServer(g.gateway, "127.0.0.1", httpx.URL(first.base_url).port)
+        assert first.base_url != second.base_url
+        ask = partial(litellm.acompletion, "hosted_vllm/policy", [user("hi")], api_base=second.base_url)
+        assert (await ask(api_key=second.api_key)).choices[0].message.content == "hello"
+        with pytest.raises(litellm.AuthenticationError):
+            await ask(api_key=first.api_key)
+        assert list(g.gateway.attempts.values()) == [g.attempt] and not g.attempt.record.branches
+        await asyncio.gather(first.close(), second.close())

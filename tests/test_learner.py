@@ -2,15 +2,25 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from skyrl_core.training.batch import deal, weigh_episodes
+from skyrl_core.config.trainer import Algorithm, Trainer
+from skyrl_core.learner.sharding import ModelSettings
+from skyrl_core.training.batch import plan_step
 from skyrl_core.trajectory import Episode, GroupSummary
-from tests.support.gradients import LOSSES, OPTIMIZER, TEMPERATURE, WINDOW, as_samples, awkward_groups, run_ranks
+from tests.support.gradients import (
+    LOSSES,
+    OPTIMIZER,
+    TEMPERATURE,
+    WINDOW,
+    as_samples,
+    awkward_groups,
+    measure_loading,
+    run_ranks,
+)
 from tests.support.models import save_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -23,33 +33,45 @@ VARIANTS = {
     "uncorrected": ({}, "uncorrected", GROUPS),
     "whole vocabulary": ({}, "learner", awkward_groups(with_kept_sets=False)),
     "checkpointing": ({"gradient_checkpointing": True}, "learner", GROUPS),
-    "no resharding": ({"reshard_after_forward": False}, "learner", GROUPS),
-    "replicas": ({"shards": 1}, "learner", GROUPS),
+    "no resharding": ({"policy": {"reshard_after_forward": False}}, "learner", GROUPS),
+    "replicas": ({"policy": {"shards": 1}}, "learner", GROUPS),
+    "offloading": ({"policy": {"cpu_offload": True}}, "learner", GROUPS),
 }
 
 
-def reference_loss(model, groups, reduction, loss="learner"):
+def sampled_tokens(model, episode):
+    """For each: its logits at the temperature, its id, its kept set and the engine's logprob."""
+    for branch in episode.branches if episode.treatment == "passthrough" else []:
+        ids = [token for turn in branch for token in turn.context_ids + turn.reply.token_ids]
+        logits, position = model(torch.tensor([ids])).logits[0] / TEMPERATURE, 0
+        for turn in branch:
+            position += len(turn.context_ids)
+            for index, token in enumerate(turn.reply.token_ids):
+                kept = turn.reply.kept[index] if turn.reply.kept else slice(None)
+                yield logits[position - 1], token, kept, turn.reply.logprobs[index]
+                position += 1
+
+
+def reference_loss(model, groups, reduction, loss="learner", start_model=None):
     rows = []  # summed token loss, trained tokens, advantage
     for group in groups:
         valid = [episode for episode in group if episode.treatment != "mask"]
         for episode in valid:
             others = [other.reward for other in valid if other is not episode]
             advantage = episode.reward - sum(others) / len(others) if len(valid) >= 4 else 0
-            losses = []
-            for branch in episode.branches if episode.treatment == "passthrough" else []:
-                ids = [token for turn in branch for token in turn.context_ids + turn.reply.token_ids]
-                logits, position = model(torch.tensor([ids])).logits[0] / TEMPERATURE, 0
-                for turn in branch:
-                    position += len(turn.context_ids)
-                    for index, token in enumerate(turn.reply.token_ids):
-                        row = logits[position - 1]
-                        logprob = row[token] - (row[turn.reply.kept[index]] if turn.reply.kept else row).logsumexp(0)
-                        ratio = (logprob - turn.reply.logprobs[index]).exp()
-                        if loss == "sampler":
-                            losses.append(-min(ratio * advantage, ratio.clamp(0.8, 1.05) * advantage))
-                        else:  # REINFORCE, which has the same gradient
-                            losses.append(-(min(ratio.item(), 2) if loss == "learner" else 1) * advantage * logprob)
-                        position += 1
+            losses, earlier = [], sampled_tokens(start_model, episode)
+            for row, token, kept, sampler in sampled_tokens(model, episode):
+                logprob = row[token] - row[kept].logsumexp(0)
+                ratio = (logprob - sampler).exp()
+                if start_model:
+                    old = next(earlier)[0].log_softmax(0).detach()
+                    start = old[token] - old[kept].logsumexp(0)
+                    ratio, weight = (logprob - start).exp(), min((start - sampler).exp().item(), 2)
+                    losses.append(-weight * min(ratio * advantage, ratio.clamp(0.8, 1.05) * advantage))
+                elif loss == "sampler":
+                    losses.append(-min(ratio * advantage, ratio.clamp(0.8, 1.05) * advantage))
+                else:  # REINFORCE, which has the same gradient
+                    losses.append(-(min(ratio.item(), 2) if loss == "learner" else 1) * advantage * logprob)
             rows.append((sum(losses), len(losses), advantage))
     total = sum(row[0] for row in rows)
     return {
@@ -77,22 +99,39 @@ def relative_error(tensors, expected):
     return errors.max().item()
 
 
-def plans(groups, reduction, ranks, size):
+def plans(groups, reduction, ranks, size, mini_batch_size=None, skip=False):
     summaries = [GroupSummary([e.summary() for e in group], 0, str(index)) for index, group in enumerate(groups)]
-    algorithm = SimpleNamespace(loss_reduction=reduction, rloo_n_min_group_size=4)
-    return as_samples(groups, deal(weigh_episodes(summaries, algorithm, WINDOW), ranks, size))
+    trainer = Trainer(
+        algorithm=Algorithm(advantage_estimator="rloo_n", loss_reduction=reduction, use_kl_loss=not skip),
+        micro_train_batch_size_per_gpu=size,
+        policy_mini_batch_size=mini_batch_size,
+    )
+    return as_samples(groups, plan_step(summaries, trainer, ranks, WINDOW))
 
 
-def cases(ranks):
+def regularised(ranks, reference):
+    changes = {"loss": LOSSES["regularised"], "reference": reference, "forward_batch_size": 3}
+    return changes | {"gradient_checkpointing": True}, plans(GROUPS, "token_mean", ranks, 2), 0
+
+
+def cases(ranks, policy, other):
     found = {(r, size): ({}, plans(GROUPS, r, ranks, size), 0) for r in REDUCTIONS for size in MICRO_BATCH_SIZES}
+    found |= {("skipping", r): ({}, plans(GROUPS, r, ranks, 3, skip=True), 0) for r in REDUCTIONS}
+    found["no signal"] = ({}, plans(GROUPS[2:], "token_mean", ranks, 3, skip=True), 1)
+    found["regularised"] = regularised(ranks, ModelSettings(str(other), reshard_after_forward=False))
+    found["own reference"] = regularised(ranks, ModelSettings(str(policy)))
+    found["stored in bfloat16"] = ({"policy": {"folder": str(other)}}, plans(GROUPS, "token_mean", ranks, 4), 0)
+    for epochs in (1, 2):
+        changes = {"sgd": True, "update_epochs": epochs, "forward_batch_size": 3}
+        found["mini-batches", epochs] = (changes, plans(GROUPS[:2], "token_mean", ranks, 2, mini_batch_size=1), 1)
     for name, (changes, loss, groups) in VARIANTS.items():
         found[name] = (changes | {"loss": LOSSES[loss]}, plans(groups, "sequence_mean", ranks, 2), 0)
     found["steps"] = ({}, plans(GROUPS, "token_mean", ranks, 4), 2)
     masked = [[Episode(episode.branches, None, "mask", "Error") for episode in group] for group in GROUPS]
     found["all masked"] = ({}, plans(masked, "token_mean", ranks, 4), 1)
-    found["only dummies"] = ({}, [[[]]] * ranks, 1)
+    found["only dummies"] = ({}, [[[[]]]] * ranks, 1)
     poisoned = plans(GROUPS, "token_mean", ranks, 4)
-    poisoned[-1][0][0] = replace(poisoned[-1][0][0], advantage=math.nan)
+    poisoned[-1][0][0][0] = replace(poisoned[-1][0][0][0], advantage=math.nan)
     found["not finite"] = ({}, poisoned, 1)
     return found
 
@@ -103,12 +142,20 @@ def tiny_qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, tiny_qwen):
-    return {ranks: run_ranks(tmp_path_factory.mktemp("ranks"), ranks, tiny_qwen, cases(ranks)) for ranks in (1, 2)}
+def other_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("other"), "qwen3", seed=1, dtype=torch.bfloat16)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, tiny_qwen, other_model):
+    return {
+        ranks: run_ranks(tmp_path_factory.mktemp("ranks"), ranks, tiny_qwen, cases(ranks, tiny_qwen, other_model))
+        for ranks in (1, 2)
+    }
 
 
 def test_the_cases_leave_a_rank_without_work():
-    assert [] in plans(GROUPS, "token_mean", 2, 1)[1]
+    assert [] in plans(GROUPS, "token_mean", 2, 1)[1][0]
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -122,6 +169,14 @@ def test_the_gradient_does_not_depend_on_the_layout(results, tiny_qwen, reductio
             assert relative_error(gradient, expected) < 1e-4
             assert relative_error(gradient, first_gradient) < 1e-4
             assert metrics == pytest.approx(first_metrics, rel=1e-4)
+        metrics, gradient = results[ranks]["skipping", reduction]
+        assert relative_error(gradient, expected) < 1e-4
+        assert metrics["policy/trained_tokens"] < first_metrics["policy/trained_tokens"]
+
+
+def test_a_batch_without_signal_still_steps_the_optimiser(results):
+    (metrics,), _ = results[2]["no signal"]
+    assert (metrics["policy/updated"], metrics["policy/grad_norm"]) == (1, 0)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -132,6 +187,78 @@ def test_variants_equal_the_reference(results, tiny_qwen, name):
         metrics, gradient = results[ranks][name]
         assert relative_error(gradient, expected) < 1e-4
         assert (metrics["policy/clip_fraction"] > 0) == (loss == "sampler")
+
+
+def test_a_bfloat16_checkpoint_trains_in_fp32(results, other_model):
+    for ranks in (1, 2):
+        gradient = results[ranks]["stored in bfloat16"][1]
+        assert relative_error(gradient, reference_gradient(other_model, GROUPS, "token_mean")) < 1e-4
+
+
+def test_the_kl_and_entropy_terms_carry_their_gradients(results, tiny_qwen, other_model):
+    model, frozen = reference_model(tiny_qwen), reference_model(other_model).requires_grad_(False)
+    divergences, entropies = [], []
+    for episode in [episode for group in GROUPS for episode in group if episode.treatment != "mask"]:
+        divergences.append([])
+        for (row, token, *_), (other, *_) in zip(
+            sampled_tokens(model, episode), sampled_tokens(frozen, episode), strict=True
+        ):
+            d = other.log_softmax(0)[token] - row.log_softmax(0)[token]
+            divergences[-1].append((d.exp() - d - 1).clamp(max=10))
+            entropies.append(torch.distributions.Categorical(logits=row).entropy())
+    kl = sum(sum(terms) / len(terms) for terms in divergences if terms) / len(divergences)
+    entropy = sum(entropies) / len(entropies)
+    (reference_loss(model, GROUPS, "token_mean") + 0.3 * kl - 0.2 * entropy).backward()
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert relative_error(results[1]["own reference"][1], expected) > 0.1
+    for ranks in (1, 2):
+        metrics, gradient = results[ranks]["regularised"]
+        assert relative_error(gradient, expected) < 1e-4
+        assert metrics["policy/kl"] == pytest.approx(sum(map(sum, divergences)).item() / len(entropies), rel=1e-4)
+        assert metrics["policy/vocabulary_entropy"] == pytest.approx(entropy.item(), rel=1e-4)
+        assert results[ranks]["own reference"][0]["policy/kl"] < 1e-8
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_later_updates_are_clipped_against_the_start_of_the_step(results, tiny_qwen, epochs):
+    model, start = reference_model(tiny_qwen), reference_model(tiny_qwen)
+    limit, optimizer = OPTIMIZER["max_grad_norm"], torch.optim.SGD(model.parameters(), lr=1)
+    for group in GROUPS[:2] * epochs:
+        optimizer.zero_grad()
+        reference_loss(model, [group], "token_mean", start_model=start).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+        optimizer.step()
+    before = dict(start.named_parameters())
+    for ranks in (1, 2):
+        (metrics,), weights = results[ranks]["mini-batches", epochs]
+        assert metrics["policy/updated"] == 2 * epochs and metrics["policy/clip_fraction"] > 0
+        assert metrics["policy/trained_tokens"] == sum(e.summary().trained_tokens for g in GROUPS[:2] for e in g)
+        moved = {name: weight - before[name] for name, weight in weights.items()}
+        assert relative_error(moved, {name: value - before[name] for name, value in model.named_parameters()}) < 1e-3
+
+
+def test_two_replicas_of_two_shards_give_the_one_rank_gradient(results, tmp_path, tiny_qwen, other_model):
+    changes, *rest = regularised(4, ModelSettings(str(other_model), shards=2))
+    hybrid = {"policy": {"shards": 2}}
+    four = {"regularised": (changes | hybrid, *rest), "steps": (hybrid, plans(GROUPS, "token_mean", 4, 4), 2)}
+    found = run_ranks(tmp_path, 4, tiny_qwen, four)
+    assert relative_error(found["regularised"][1], results[1]["regularised"][1]) < 1e-4
+    for step, expected in zip(found["steps"][0], results[1]["steps"][0], strict=True):
+        assert step == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_rank_loads_without_a_copy_of_the_whole_model(tmp_path):
+    sizes = {
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 24,
+        "layer_types": ["full_attention"] * 24,
+    }
+    model = save_tiny_model(tmp_path / "model", "qwen3", dtype=torch.bfloat16, **sizes)
+    whole_in_fp32 = 2 * (model / "model.safetensors").stat().st_size
+    torch.multiprocessing.spawn(measure_loading, (tmp_path, model), 1)
+    # Its eighth, and one layer in passing. A private copy would be a half even in bfloat16.
+    assert whole_in_fp32 / 10 < int((tmp_path / "peak").read_text()) < whole_in_fp32 / 3
 
 
 def test_two_steps_equal_clipped_adamw(results, tiny_qwen):
@@ -168,7 +295,11 @@ def test_no_update_without_a_usable_gradient(results, tiny_qwen, ranks, name):
 def test_on_gpus_the_gradient_is_close_and_the_masters_are_fp32(tmp_path, tiny_qwen):
     ranks = min(torch.cuda.device_count(), 2)
     batch = plans(GROUPS, "token_mean", ranks, 3)
-    found = run_ranks(tmp_path, ranks, tiny_qwen, {"gradient": ({}, batch, 0), "step": ({}, batch, 1)}, "cuda")
+    changes, *_ = regularised(ranks, ModelSettings(str(tiny_qwen), cpu_offload=True))
+    offloaded = (changes | {"policy": {"cpu_offload": True}, "update_epochs": 2}, batch, 1)
+    on_gpus = {"gradient": ({}, batch, 0), "step": ({}, batch, 1), "offloaded": offloaded}
+    found = run_ranks(tmp_path, ranks, tiny_qwen, on_gpus, "cuda")
+    assert found["offloaded"][0][0]["policy/updated"] == 2 and found["offloaded"][0][0]["policy/kl"] > 0
     assert relative_error(found["gradient"][1], reference_gradient(tiny_qwen, GROUPS, "token_mean")) < 0.2  # bfloat16
     assert found["step"][0][0]["policy/updated"] == 1
     assert all(weight.dtype == torch.float32 for weight in found["step"][1].values())

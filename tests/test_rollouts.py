@@ -8,8 +8,9 @@ import pytest
 
 from skyrl_core.config.load import load_config
 from skyrl_core.errors import RunError, UserError, first_cause
-from skyrl_core.tracking.metrics import evaluation_metrics, reward_metrics
+from skyrl_core.tracking.metrics import engine_metrics, error_counts, evaluation_metrics, reward_metrics
 from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.training.dispatcher import Dispatcher
 from skyrl_core.training.rollouts import Rollouts
 from skyrl_core.trajectory import EpisodeSummary, GroupSummary, Task
 from tests.support.jobs import read_lines
@@ -41,7 +42,12 @@ def train(tmp_path):
         )
         folder = RunFolder(config)
         folder.create()
-        rollouts = Rollouts(config, StandInFleet(), folder, [Task(f"{kind}{i}", kind) for i, kind in enumerate(kinds)])
+        rollouts = Rollouts(
+            config,
+            Dispatcher(config, StandInFleet()),
+            folder,
+            [Task(f"{kind}{i}", kind) for i, kind in enumerate(kinds)],
+        )
         try:
             async with asyncio.TaskGroup() as tasks:
                 dispatching = tasks.create_task(rollouts.run())
@@ -100,6 +106,22 @@ def test_means_leave_masked_episodes_out():
         "reward/errors/SandboxError": 3,
     }
     assert "eval/avg_reward" not in evaluation_metrics(groups[2:])
+
+
+def test_errors_are_counted_by_class_and_treatment():
+    episodes = [MASKED, MASKED, EpisodeSummary(1, "passthrough", None, 9, 3, ("SandboxError", "Outage"))]
+    assert error_counts(GroupSummary(episodes, 0, None)) == {
+        "errors/SandboxError/mask": 2,
+        "errors/SandboxError/retried": 1,
+        "errors/Outage/retried": 1,
+        "treatments/mask": 2,
+        "treatments/passthrough": 1,
+    }
+
+
+def test_engine_statistics_are_combined():
+    engines = [{"a_peak": value, "a_median": value, "rate": value} for value in (1, 2, 9)]
+    assert engine_metrics([*engines, {}]) == {"engines/a_peak": 9, "engines/a_median": 2, "engines/rate": 12}
 
 
 def test_the_run_folder_is_strict_json_without_secrets_and_never_overwritten(tmp_path):

@@ -10,14 +10,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from environments.terminal_bench.tasks import check_sandbox, find_tasks
 from skyrl_core.config.load import load_config
-from skyrl_core.config.schema import Harbor
 from skyrl_core.errors import UserError
 from skyrl_core.training.layout import Node, plan_layout
 from skyrl_core.training.model_source import ModelSource, find_model
 from tests.support.jobs import ROOT, tiny_job
-from tests.support.tasks import write_task, write_tasks
+from tests.support.models import tiny_tokenizer
 
 
 class EmptyHub(BaseHTTPRequestHandler):
@@ -46,6 +44,8 @@ def hub():
         ("data.train_data=[/no/such/tasks]", "/no/such/tasks does not exist"),
         ("data.val_data=[/no/such/tasks]", "data.val_data"),
         ("trainer.policy.model.path=nobody/nothing", "nobody/nothing is not a folder"),
+        ("data.train_data=[nobody/nothing]", "no such dataset"),
+        ("trainer.policy.model.path=null", "trainer.policy.model.path is not set"),
         ("trainer.train_batch_size=6", "cannot fill one batch"),
         ("environment_class=nowhere:Nothing", "nowhere"),
         ("environment_class=pathlib:Path", "no load_tasks"),
@@ -65,11 +65,20 @@ def gpu_nodes(*gpus):
     return [Node(64, count, 2**39, 80 * 2**30) for count in gpus]
 
 
-def layout(nodes, ranks_per_node=1, learner_nodes=1, engines=1, colocate=False, parameters=10**8):
+def layout(
+    nodes, ranks_per_node=1, learner_nodes=1, engines=1, colocate=False, parameters=10**8, size=1, offload=False
+):
     placement = (
         f"{{policy_num_gpus_per_node:{ranks_per_node},policy_num_nodes:{learner_nodes},colocate_all:{colocate}}}"
     )
-    config = load_config([f"trainer.placement={placement}", f"generator.num_inference_engines={engines}"])
+    config = load_config(
+        [
+            f"trainer.placement={placement}",
+            f"generator.num_inference_engines={engines}",
+            f"generator.inference_engine_tensor_parallel_size={size}",
+            f"trainer.policy.fsdp_config.cpu_offload={offload}",
+        ]
+    )
     plan = plan_layout(config, nodes, ModelSource("", parameters, 1024, 10**4, [0], ""))
     return plan.device, plan.engine_dtype, plan.transport, plan.shares_gpus
 
@@ -80,6 +89,8 @@ def test_layouts():
     assert layout(gpu_nodes(2)) == ("cuda", "bfloat16", "nccl", False)
     assert layout(gpu_nodes(4), 4, engines=4, colocate=True) == ("cuda", "bfloat16", "gloo", True)
     assert layout(gpu_nodes(*[4] * 14), 4, 2, 48) == ("cuda", "bfloat16", "nccl", False)
+    assert layout(gpu_nodes(4), 4, engines=2, size=2, colocate=True) == ("cuda", "bfloat16", "gloo", True)
+    assert layout(gpu_nodes(4, 4), 2, engines=3, size=2, parameters=20 * 10**9, offload=True)[2] == "nccl"
 
 
 @pytest.mark.parametrize(
@@ -92,7 +103,9 @@ def test_layouts():
         (gpu_nodes(2), {"parameters": 8 * 10**9}, "a learner rank needs at least 119.2 GiB"),
         (gpu_nodes(1), {"parameters": 4 * 10**9}, "56.0 GiB for it"),
         (gpu_nodes(8, 8), {"ranks_per_node": 8, "parameters": 14 * 10**9}, "an engine's weights"),
-        (gpu_nodes(8, 8), {"ranks_per_node": 8, "parameters": 70 * 10**9}, "a node's memory"),
+        (gpu_nodes(8, 8), {"ranks_per_node": 8, "parameters": 70 * 10**9, "offload": True}, "a node's memory"),
+        (gpu_nodes(4, 4), {"ranks_per_node": 2, "engines": 2, "size": 3}, "on one node"),
+        (gpu_nodes(4, 4), {"ranks_per_node": 3, "learner_nodes": 2, "size": 2, "colocate": True}, "3 to a node"),
         ([Node(2, 0, 2**34)], {"parameters": 8 * 10**9}, "GiB"),
     ],
 )
@@ -132,21 +145,40 @@ def test_a_custom_template_saved_on_windows(tmp_path, tiny_qwen):
     assert model.tokenizer().apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi\né"
 
 
-def test_tasks_have_a_stable_order_and_distinct_ids(tmp_path):
-    first, second = write_tasks(tmp_path / "a", 2), write_tasks(tmp_path / "b", 1)
-    assert [task.id for task in find_tasks([str(first)], "key")] == ["task-0", "task-1"]
-    paths = [str(second), str(first), str(first / "task-1")]
-    assert [task.id for task in find_tasks(paths, "key")] == ["b/task-0", "a/task-0", "a/task-1"]
+def test_our_template_resolves_from_any_directory(tmp_path, tiny_qwen, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    key = "generator.engine_init_kwargs.custom_chat_template_chat_completion_path"
+    config = load_config([f"trainer.policy.model.path={tiny_qwen}", f"{key}=chat_templates/qwen3_thinking_acc.jinja2"])
+    assert find_model(config).chat_template == (ROOT / "chat_templates/qwen3_thinking_acc.jinja2").read_text()
 
 
-def test_tasks_that_cannot_run_are_named(tmp_path):
-    with pytest.raises(UserError, match="holds no Harbor task"):
-        find_tasks([str(tmp_path)], "key")
-    tasks = find_tasks([str(write_task(tmp_path / "built", dockerfile="FROM debian\nRUN make\n"))], "key")
-    with pytest.raises(UserError, match=r"built: .*RUN"):
-        check_sandbox(Harbor(name="bash-block", environment_type="bubblewrap"), tasks)
-    with pytest.raises(UserError, match="bubblewrap, apptainer"):
-        check_sandbox(Harbor(environment_type="bublewrap"), tasks)
-    (write_task(tmp_path / "untested") / "tests/test.sh").unlink()
-    with pytest.raises(UserError, match="untested"):
-        find_tasks([str(tmp_path)], "key")
+@pytest.mark.parametrize("key", ["trainer", "generator.engine_init_kwargs.hf_overrides"])
+def test_rope_scaling_keeps_theta_and_is_not_applied_twice(tmp_path, tiny_qwen, key):
+    folder = shutil.copytree(tiny_qwen, tmp_path / "model")
+    edit_config(folder, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    scaling = [f"{key}.rope_scaling={{rope_type:yarn,factor:4.0}}", "generator.engine_init_kwargs.max_model_len=16384"]
+    config = load_config([f"trainer.policy.model.path={folder}", *scaling])
+    rope = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4, "original_max_position_embeddings": 4096}
+    expected = {"rope_parameters": rope, "max_position_embeddings": 16384}
+    assert find_model(config).config_overrides == expected
+    edit_config(folder, **expected)  # as in an export
+    assert find_model(config).config_overrides == expected
+
+
+def test_a_reference_model_needs_the_same_vocabulary(tmp_path, tiny_qwen, tiny_llama):
+    def find(reference):
+        paths = [f"trainer.policy.model.path={tiny_qwen}", f"trainer.ref.model.path={reference}"]
+        return find_model(load_config([*paths, "trainer.algorithm.use_kl_loss=true"]))
+
+    assert find(tiny_llama).reference.folder == str(tiny_llama)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["another"])
+    tokenizer.save_pretrained(shutil.copytree(tiny_llama, tmp_path / "other"))
+    with pytest.raises(UserError, match="another vocabulary"):
+        find(tmp_path / "other")
+
+
+def test_tensor_parallelism_must_divide_the_heads(tiny_qwen):
+    size = "generator.inference_engine_tensor_parallel_size=3"
+    with pytest.raises(UserError, match="cannot split the 4 attention heads"):
+        find_model(load_config([f"trainer.policy.model.path={tiny_qwen}", size]))

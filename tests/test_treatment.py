@@ -1,9 +1,11 @@
 import math
+import random
 
 import pytest
 
-from skyrl_core.config.schema import Harbor
+from skyrl_core.config.terminal_bench import Harbor
 from skyrl_core.rollout.environment import Failure, Outcome
+from skyrl_core.rollout.retries import retry_wait
 from skyrl_core.rollout.treatment import judge, judge_group
 from skyrl_core.trajectory import Episode
 
@@ -56,3 +58,28 @@ def test_without_classification_one_error_masks_its_group():
     assert judge_group([clean, clean], Harbor()) == [clean, clean]
     assert [episode.treatment for episode in judge_group([clean, broken], Harbor())] == ["mask", "mask"]
     assert judge_group([clean, broken], RULES) == [clean, broken]
+
+
+@pytest.mark.parametrize(
+    ("error", "settings", "retried"),
+    [
+        (failure("Outage"), {}, True),
+        (failure("Outage"), {"max_retries": 0}, False),
+        (failure("Outage", "Provider"), {"exclude_exceptions": ["Provider"]}, False),
+        (failure("Outage"), {"include_exceptions": ["Other"]}, False),
+        (failure("Verifier", permanent=True), {}, False),
+        (failure("Verifier", permanent=True), {"include_exceptions": ["Verifier"]}, True),
+        (failure("Verifier"), {"include_exceptions": ["Verifier"], "exclude_exceptions": ["Verifier"]}, False),
+        (failure("Overflow", out_of_budget=True), {"include_exceptions": ["Overflow"]}, False),
+        (TIMEOUT, {"include_exceptions": ["Timeout"]}, False),
+    ],
+)
+def test_what_is_retried(error, settings, retried):
+    assert (retry_wait(error, 0, Harbor(**settings), random.Random(0)) is not None) == retried
+
+
+@pytest.mark.parametrize(("retries", "longest"), [(0, 60), (1, 120), (2, 240), (4, 600), (2000, 600)])
+def test_waits_grow_to_their_cap_with_jitter(retries, longest):
+    rules, rng = Harbor(max_retries=999999, min_wait_sec=60, max_wait_sec=600), random.Random(0)
+    waits = [retry_wait(failure("Outage"), retries, rules, rng) / longest for _ in range(200)]
+    assert 0.5 <= min(waits) < 0.55 and 0.95 < max(waits) <= 1

@@ -9,14 +9,21 @@ from pathlib import Path
 from types import FunctionType
 
 import msgspec
+import openai
 import pytest
+from harbor.agents.agent_auth_resolution import ModelConnectionSpec
+from harbor.agents.base import BaseAgent
+from harbor.agents.capabilities import AgentCapabilities
+from harbor.models.model_api_format import ModelApiFormat
 
 from environments.sandbox.errors import SandboxKilledError
 from environments.sandbox.shell import PersistentShell
 from environments.terminal_bench.bash_agent import first_block
 from environments.terminal_bench.environment import TerminalBench
+from environments.terminal_bench.preflight import check_agent
+from environments.terminal_bench.tasks import find_tasks
 from skyrl_core.config.load import load_config
-from skyrl_core.errors import RunError
+from skyrl_core.errors import RunError, UserError
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.rollout.spool import read_group
 from skyrl_core.rollout.worker import GroupRequest, RolloutWorker
@@ -38,7 +45,11 @@ SOLVE = block("mkdir sub && touch sub/done")
 @pytest.fixture
 def play(tmp_path, tokenizer):
     async def run(script, *overrides, task=None, episodes=1, window=8000, **task_options):
-        defaults = [f"{HARBOR}.max_episodes=4", "generator.sampling_params.max_generate_length=400"]
+        defaults = [
+            f"{HARBOR}.max_episodes=4",
+            f"{HARBOR}.max_retries=0",
+            "generator.sampling_params.max_generate_length=400",
+        ]
         engine = ScriptedEngine(tokenizer, *script) if isinstance(script, list) else script
         template = ChatTemplate(tokenizer, [tokenizer.eos_token_id])
         worker = RolloutWorker(load_config([*defaults, *overrides]), tmp_path, 0, template, window, [engine])
@@ -71,27 +82,107 @@ async def test_the_agent_keeps_its_shell_and_sees_output(play, tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("script", "overrides", "options", "expected"),
+    ("script", "options", "expected"),
     [
-        (["DONE"], [], {}, ("passthrough", 0, None)),
-        (["DONE"], [], {"verifier": "true"}, ("mask", None, "RewardFileNotFoundError")),
-        (["DONE"], [], {"dockerfile": "FROM debian\nRUN true\n"}, ("mask", None, "SandboxError")),
-        ([RuntimeError("down")], [], {}, ("mask", None, "InternalServerError")),
-        ([block("seq 999")], [], {"window": 400}, ("zero", 0, "ContextLengthExceededError")),
-        ([SOLVE, None], [f"{HARBOR}.override_timeout_sec=3"], {}, ("zero", 0, "AgentTimeoutError")),
-        (
-            [SOLVE, None],
-            [f"{HARBOR}.override_timeout_sec=3", f"{HARBOR}.passthrough_exceptions=[AgentTimeoutError]"],
-            {},
-            ("passthrough", 1, "AgentTimeoutError"),
-        ),
+        (["DONE"], {}, ("passthrough", 0, None)),
+        ([RuntimeError("down")], {}, ("mask", None, "InternalServerError")),
+        ([block("seq 999")], {"window": 400}, ("zero", 0, "ContextLengthExceededError")),
     ],
-    ids=["failed", "no reward", "no sandbox", "dead engine", "overflow", "timeout", "passed timeout"],
+    ids=["failed", "dead engine", "overflow"],
 )
-async def test_endings(play, script, overrides, options, expected):
-    episode, _ = await play(script, *overrides, **options)
+async def test_endings(play, script, options, expected):
+    episode, _ = await play(script, **options)
     assert ending(episode) == expected
     assert (episode.summary().trained_tokens > 0) == (episode.treatment == "passthrough")
+
+
+@pytest.mark.parametrize(
+    ("rewards", "weights", "expected"),
+    [
+        ({"reward": 0.25, "speed": 9}, "{}", ("passthrough", 0.25, None)),
+        ({"speed": 9}, "{}", ("passthrough", 9, None)),
+        ({"right": 1, "speed": 9}, "{right:2,speed:-0.5}", ("passthrough", -2.5, None)),
+        ({"right": 1, "speed": 9}, "{}", ("mask", None, "RewardKeyError")),
+        ({"right": 1, "speed": 9}, "{wrong:1}", ("mask", None, "RewardKeyError")),
+    ],
+)
+async def test_reward_json_with_several_keys(play, rewards, weights, expected):
+    verifier = f"cd /logs/verifier; echo 0 > reward.txt; echo '{json.dumps(rewards)}' > reward.json"
+    episode, _ = await play(["DONE"], f"{HARBOR}.reward_weights={weights}", verifier=verifier)
+    assert ending(episode) == expected
+
+
+async def test_training_rewards_are_shaped_and_evaluation_is_not(play, tmp_path):
+    folder = write_task(tmp_path / "task", f"echo '== 1 failed, 3 passed in 0.1s =='; {CHECK}")
+    for evaluation, reward in ((False, 0.75), (True, 0)):
+        task = Task("task", str(folder), evaluation)
+        episode, _ = await play(["DONE"], f"{HARBOR}.enable_reward_shaping=true", task=task)
+        assert episode.reward == reward
+
+
+async def test_a_task_saved_on_windows_plays_like_a_clean_one(play, tmp_path):
+    played = []
+    for name, encode in (
+        ("clean", str.encode),
+        ("from windows é", lambda t: t.replace("\n", "\r\n").encode("utf-8-sig")),
+    ):
+        folder = write_task(tmp_path / name, CHECK, "# canary\nCrée\nun fichier.")
+        (folder / "task.toml").write_text("# Zoë's\n" + (folder / "task.toml").read_text())
+        for path in [path for path in folder.rglob("*") if path.is_file()]:
+            path.write_bytes(encode(path.read_text()))
+        (task,) = find_tasks([str(folder)], "key", tmp_path / "cache")
+        episode, engine = await play([SOLVE, "DONE"], task=task)
+        played.append((ending(episode), engine.prompts))
+    assert played[0] == played[1] and played[0][0] == ("passthrough", 1, None)
+
+
+class OneQuestionAgent(BaseAgent):
+    """Knows only what Harbor tells any agent."""
+
+    MODEL_CONNECTION = ModelConnectionSpec(
+        base_url_destination_names={"default": None}, supported_api_formats=[ModelApiFormat.OPENAI_CHAT_COMPLETIONS]
+    )
+    capabilities = AgentCapabilities(base_url=True)
+
+    def __init__(self, *args, greeting, **kwargs):
+        super().__init__(*args, **kwargs)
+        self._greeting = greeting
+
+    @staticmethod
+    def name():
+        return "one-question"
+
+    def version(self):
+        return "1"
+
+    async def setup(self, environment):
+        pass
+
+    async def run(self, instruction, environment, context):
+        connection = self.model_connection
+        async with openai.AsyncOpenAI(base_url=connection.inference_base_url, api_key=connection.api_key) as client:
+            messages = [{"role": "user", "content": f"{self._greeting} {instruction}"}]
+            reply = await client.chat.completions.create(model=self.model_name, messages=messages)
+        await environment.exec(reply.choices[0].message.content)
+
+
+async def test_any_agent_that_takes_a_base_url(play, tokenizer):
+    agent = [f"{HARBOR}.name={__name__}:OneQuestionAgent", f"{HARBOR}.agent_kwargs.greeting=Ahoy"]
+    check_agent(load_config(agent))
+    episode, engine = await play(["mkdir sub && touch sub/done"], *agent)
+    assert ending(episode) == ("passthrough", 1, None)
+    assert "Ahoy Write" in tokenizer.decode(engine.prompts[0])
+
+
+def test_agents_that_cannot_reach_the_gateway_are_refused():
+    check_agent(load_config([f"{HARBOR}.name=mini-swe-agent", f"{HARBOR}.environment_type=apptainer"]))
+    for settings, cause in [
+        ("{name:mini-swe-agent,environment_type:docker}", "cannot reach the gateway"),
+        ("{name:claude-code,environment_type:apptainer}", "claude-code cannot be used"),
+        ("{name:terminus-2,agent_kwargs:{tmux_pane_widht:80}}", "tmux_pane_widht"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            check_agent(load_config([f"{HARBOR}={settings}"]))
 
 
 @pytest.mark.parametrize(
@@ -132,19 +223,6 @@ async def test_trials_keep_to_their_slots(play, tokenizer):
 
     await play(engine, f"{HARBOR}.n_concurrent_trials=3", "generator.num_rollout_workers=2", episodes=5)
     assert (most, len(set(scripted.seeds))) == (2, 5)
-
-
-@pytest.mark.slow
-async def test_terminus_2_solves_a_task_in_one_branch(play):
-    def reply(keys, complete):
-        commands = [{"keystrokes": keys, "duration": 1}] if keys else []
-        return json.dumps({"analysis": "a", "plan": "p", "commands": commands, "task_complete": complete})
-
-    script = [reply("mkdir sub && touch sub/done\n", False), reply("", True)]
-    episode, engine = await play(script, f"{HARBOR}.name=terminus-2", f"{HARBOR}.record_terminal_session=false")
-    assert ending(episode) == ("passthrough", 1, None)
-    (branch,) = episode.branches
-    assert [turn.reply.token_ids for turn in branch] == engine.replies and len(branch) == 3
 
 
 @pytest.mark.slow

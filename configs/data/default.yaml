@@ -1,3 +1,3 @@
-# The production defaults, which skyrl_core/config/schema.py defines and explains.
+# The production defaults, which skyrl_core/config defines and explains.
 defaults:
   - schema

@@ -1,3 +1,3 @@
-# Harbor terminal trials with the production defaults, which skyrl_core/config/schema.py defines and explains.
+# Harbor terminal trials with the production defaults, which skyrl_core/config defines and explains.
 defaults:
   - schema

@@ -3,6 +3,7 @@
 import json
 import posixpath
 import re
+import shutil
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,6 +19,14 @@ ROOT_USERS = ("root", "0", "root:root", "0:0")
 # Harbor replaces CMD on every environment.
 _IGNORED = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
+_BARE_SYSTEMS = {"debian", "ubuntu", "alpine", "busybox", "fedora", "rockylinux", "almalinux", "scratch"}
+# A line that fetches something, and has no `||` to go on without it.
+_DOWNLOAD = re.compile(
+    r"^(?!.*\|\|)(?:[^#\n]*&&)?[ \t]*(?:sudo )?"
+    r"(?:(?:apt(?:-get)?|dnf|yum|npm|(?:uv |python3? -m )?pip3?)(?: +-\S+)* +install"
+    r"|apk add|uvx|(?:curl|wget) .*https://)\b.*",
+    re.MULTILINE,
+)
 _WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|[^\s"'\\])+""")
 _VARIABLE = r"\$(?P<plain>\w+)|\$\{(?P<braced>[^}]*)\}"
 _UNQUOTED = re.compile(rf"""\\(?P<escaped>.)|'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|{_VARIABLE}""")
@@ -38,6 +47,7 @@ def unsupported_reason(environment_dir: Path) -> str | None:
     try:
         _check_task_file(environment_dir.parent / "task.toml")
         read_setup(environment_dir)
+        _check_verifiers(environment_dir.parent)
     except SandboxError as error:
         return str(error)
     return None
@@ -85,6 +95,21 @@ def _check_task_file(path: Path) -> None:
             raise refusal(f"task.toml sets {section}.user, and root is the only user")
 
 
+def _check_image(argument: str) -> None:
+    """The programs are the host's. That can stand in for a bare system, but not for an image that brings its own."""
+    image = next((word for word in argument.split() if not word.startswith("--")), "")
+    name = re.split("[:@]", image.rpartition("/")[2])[0]
+    if name not in _BARE_SYSTEMS and not shutil.which(name, path=BASE_ENV["PATH"]):
+        raise ValueError(f"FROM {image} brings programs that the host lacks; if the task needs none, write FROM debian")
+
+
+def _check_verifiers(task_dir: Path) -> None:
+    for script in [*task_dir.glob("tests/test.sh"), *task_dir.glob("steps/*/tests/test.sh")]:
+        if download := _DOWNLOAD.search(script.read_text(errors="replace").replace("\\\n", " ")):
+            command = download[0].strip()[:80]
+            raise refusal(f"{script.relative_to(task_dir)} runs `{command}`, and without a network would score 0")
+
+
 def _instructions(text: str) -> Iterator[tuple[int, str, str]]:
     if re.search(r"^#\s*escape\s*=\s*`", text, re.MULTILINE | re.IGNORECASE):
         raise ValueError("the escape directive is not supported")
@@ -115,6 +140,7 @@ class _Builder:
             if self._has_stage:
                 raise ValueError("a second FROM needs an image build")
             self._has_stage = True
+            _check_image(self._expand(argument))
         elif instruction == "WORKDIR":
             self._cwd = self.setup.workdir = self._target(self._expand(argument))
             self._add(Copy(None, self._cwd))

@@ -44,7 +44,7 @@ class BashBlockAgent(BaseAgent):
         """It has none. The base class would log an error for each trial without a network."""
 
     async def run(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
-        shell, task = PersistentShell(environment), instruction.removeprefix("\ufeff").strip()
+        shell, task = PersistentShell(environment), instruction.strip()
         messages = [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": task}]
         try:
             for _ in range(self._max_turns):

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from environments.terminal_bench.file_tasks import generate_tasks
-from environments.terminal_bench.tasks import check_sandbox, find_tasks
-from skyrl_core.config.schema import Config, user_path
+from environments.terminal_bench.preflight import check_agent, check_sandbox
+from environments.terminal_bench.tasks import find_tasks
+from skyrl_core.config.base import user_path
+from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
 from skyrl_core.rollout.environment import Outcome, Split
 from skyrl_core.trajectory import Task
@@ -20,14 +22,15 @@ class TerminalBench:
     def load_tasks(config: Config, split: Split) -> list[Task]:
         data, generated = config.data, config.data.generated_tasks
         paths = data.train_data if split == "train" else data.val_data
-        if not data.train_data and not generated.train:
+        if split == "train" and not paths and not generated.train:
             raise UserError("data.train_data is empty. Give it folders of Harbor tasks, as in data.train_data=[tasks].")
         if not paths and not data.train_data and getattr(generated, split):
             root = user_path(config.experiments_dir) / "generated_tasks"
             paths = [str(generate_tasks(root, config.trainer.seed, split, getattr(generated, split)))]
-        tasks = find_tasks(paths, f"data.{split}_data")
+        tasks = find_tasks(paths, f"data.{split}_data", user_path(config.experiments_dir) / "task_cache")
         if tasks:
-            check_sandbox(config.terminal_bench_config.harbor, tasks)
+            check_agent(config)
+            check_sandbox(config, tasks)
         return tasks
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:

@@ -1,12 +1,10 @@
 """Generates the quickstart's tasks: five kinds of one-command file handling, in Harbor's format."""
 
 import hashlib
-import os
 import random
-import shutil
-import tempfile
 from pathlib import Path
 
+from environments.terminal_bench.task_cache import build_once
 from skyrl_core.errors import UserError
 
 MOST_TASKS = 2000
@@ -49,26 +47,16 @@ def generate_tasks(root: Path, seed: int, split: str, count: int) -> Path:
         kind = _KINDS[index % len(_KINDS)]
         files |= {f"{split}-{index:04}-{kind}/{path}": text for path, text in _task(kind, split, rng).items()}
     folder = root / f"{split}-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
-    if not folder.exists():
-        try:
-            _write(folder, files)
-        except OSError as error:
-            if not folder.exists():  # otherwise, another run was quicker
-                raise UserError(f"The generated tasks cannot be written: {error}") from None
-    return folder
+    try:
+        return build_once(folder, lambda partial: _write(partial, files))
+    except OSError as error:
+        raise UserError(f"The generated tasks cannot be written: {error}") from None
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
-    try:
-        for name, text in files.items():
-            path = partial / "tasks" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-        os.rename(partial / "tasks", folder)
-    finally:
-        shutil.rmtree(partial)
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 def _task(kind: str, split: str, rng: random.Random) -> dict[str, str]:

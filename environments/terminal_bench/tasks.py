@@ -1,77 +1,67 @@
-"""Finds Harbor tasks on disk, and refuses those that could not run."""
+"""Finds Harbor tasks, and refuses those that Harbor could not load."""
 
 import os
-import shutil
+import re
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
-from environments.sandbox.dockerfile import unsupported_reason
-from environments.sandbox.layout import BASE_ENV
-from environments.sandbox.probe import sandbox_problem
-from skyrl_core.config.schema import Harbor, user_path
+from pydantic import ValidationError
+
+from environments.terminal_bench import task_cache
+from skyrl_core.config.base import user_path
 from skyrl_core.errors import UserError
 from skyrl_core.trajectory import Task
 
-HARBOR_TYPE_ALIASES = {"apptainer": "singularity"}
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MOST_NAMED = 5
 
 
-def find_tasks(paths: Sequence[str], key: str) -> list[Task]:
-    """Each path is a task or a folder of tasks. Ids are paths below their common parent, so none collide."""
-    folders = list(dict.fromkeys(folder for path in paths for folder in _task_folders(path, key)))
-    if not folders:
+def find_tasks(sources: Sequence[str], key: str, cache: Path) -> list[Task]:
+    """Source by source, and by name within each. Ids are paths below their common parent, so none collide."""
+    places: dict[Path, Path] = {}  # where the user would say that a task is, and where it lies
+    for source in sources:
+        try:
+            places |= _tasks_of(source, cache)
+        except UserError as error:
+            raise UserError(f"{key}: {source}: {error}") from None
+    if not places:
         return []
-    _refuse([(folder, _load_problem(folder)) for folder in folders], f"{key} has tasks that Harbor cannot load")
-    common = os.path.commonpath([folder.parent for folder in folders])
-    return [Task(str(folder.relative_to(common)), str(folder)) for folder in folders]
+    folders = {place: task_cache.tidied(folder, cache) for place, folder in places.items()}
+    refuse(
+        [(place, _load_problem(folder)) for place, folder in folders.items()], f"{key} has tasks that cannot be loaded"
+    )
+    common = os.path.commonpath([place.parent for place in places])
+    return [Task(str(place.relative_to(common)), str(folder)) for place, folder in folders.items()]
 
 
-def check_sandbox(harbor: Harbor, tasks: Sequence[Task]) -> None:
-    environment_type = harbor.environment_type
-    if environment_type == "bubblewrap":
-        if problem := sandbox_problem():
-            raise UserError(problem)
-        if harbor.name == "terminus-2":
-            _check_terminus_programs(harbor)
-        reasons = [(Path(task.source), unsupported_reason(Path(task.source, "environment"))) for task in tasks]
-        _refuse(reasons, "The bubblewrap sandbox cannot run these tasks")
-        return
-    from harbor.environments.factory import EnvironmentFactory
-    from harbor.models.environment_type import EnvironmentType
-
-    key = f"terminal_bench_config.harbor.environment_type={environment_type}"
-    try:
-        kind = EnvironmentType(HARBOR_TYPE_ALIASES.get(environment_type, environment_type))
-    except ValueError:
-        known = ", ".join(["bubblewrap", *HARBOR_TYPE_ALIASES, *(kind.value for kind in EnvironmentType)])
-        raise UserError(f"{key} is unknown; use one of {known}") from None
-    try:
-        EnvironmentFactory.run_preflight(kind)
-    except (Exception, SystemExit) as error:  # Harbor's checks exit
-        raise UserError(f"{key} cannot be used: {error}") from None
-
-
-def _check_terminus_programs(harbor: Harbor) -> None:
-    """terminus-2 would try to install them, which cannot work without a network."""
-    if not shutil.which("tmux", path=BASE_ENV["PATH"]):
-        raise UserError("terminus-2 needs tmux in /usr/bin, where the bubblewrap sandbox can see it")
-    if harbor.record_terminal_session and not shutil.which("asciinema", path=BASE_ENV["PATH"]):
-        raise UserError(
-            "To record, terminus-2 needs asciinema in /usr/bin. Install it, or set "
-            "terminal_bench_config.harbor.record_terminal_session=false"
-        )
-
-
-def _task_folders(name: str, key: str) -> list[Path]:
-    path = user_path(name)
+def _tasks_of(source: str, cache: Path) -> dict[Path, Path]:
+    label = path = user_path(source)
+    # `data/trian` is a misspelt folder, and must not fetch a stranger's dataset.
+    from_hub = (
+        not path.exists() and _HUB_ID.fullmatch(source) and not path.parent.exists() and path.suffix != ".parquet"
+    )
+    if from_hub:
+        label, path = Path("/", source), task_cache.download(source)
+    if not path.exists():
+        raise UserError(f"{path} does not exist")
     if not path.is_dir():
-        raise UserError(f"{key}: {path} {'is not a folder' if path.exists() else 'does not exist'}")
+        path = task_cache.extract([path], cache)
+    elif not _is_task(path) and not _tasks_in(path):
+        shards = sorted(shard for shard in path.rglob("*.parquet") if "/." not in f"/{shard.relative_to(path)}")
+        if shards:
+            path = task_cache.extract(shards, cache)
+    elif from_hub:
+        path = task_cache.without_links(path, cache)
     if _is_task(path):
-        return [path]
-    folders = sorted(child for child in path.iterdir() if not child.name.startswith(".") and _is_task(child))
-    if not folders:
-        raise UserError(f"{key}: {path} holds no Harbor task (a folder with instruction.md and task.toml)")
-    return folders
+        return {label: path}
+    if not (folders := _tasks_in(path)):
+        raise UserError("it holds no Harbor task (a folder with instruction.md and task.toml), and no parquet rows")
+    return {label / folder.name: folder for folder in folders}
+
+
+def _tasks_in(folder: Path) -> list[Path]:
+    return sorted(child for child in folder.iterdir() if not child.name.startswith(".") and _is_task(child))
 
 
 def _is_task(folder: Path) -> bool:
@@ -83,14 +73,24 @@ def _load_problem(folder: Path) -> str | None:
     from harbor.models.task.task import Task as HarborTask
 
     try:
-        task = HarborTask(folder)
-    except (OSError, ValueError) as error:
+        for path in [folder / "task.toml", *folder.glob("instruction.md"), *folder.glob("steps/*/instruction.md")]:
+            path.read_text("utf-8")
+        HarborTask(folder)
+    except UnicodeDecodeError:
+        return f"{path.relative_to(folder)} is not UTF-8 text"
+    except tomllib.TOMLDecodeError as error:  # it gives a position, and never the key
+        lines, number = (folder / "task.toml").read_text("utf-8").split("\n"), re.search(r"at line (\d+)", str(error))
+        line = lines[int(number[1]) - 1] if number else lines[-1]
+        return f"task.toml: {str(error).replace('Cannot overwrite a value', 'A key is given twice')}: {line.strip()}"
+    except ValidationError as error:
+        return "; ".join(f"task.toml: {'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+    except (OSError, ValueError, RuntimeError, TypeError, AttributeError) as error:
         return " ".join(str(error).split())
-    return "tasks with several steps are not supported" if task.has_steps else None
+    return None
 
 
-def _refuse(reasons: list[tuple[Path, str | None]], heading: str) -> None:
-    lines = [f"  {folder}: {reason}" for folder, reason in reasons if reason]
+def refuse(reasons: Sequence[tuple[object, str | None]], heading: str) -> None:
+    lines = [f"  {task}: {reason}" for task, reason in reasons if reason]
     if lines:
         more = [f"  and {len(lines) - _MOST_NAMED} more"] if len(lines) > _MOST_NAMED else []
         raise UserError("\n".join([f"{heading}:", *lines[:_MOST_NAMED], *more]))

@@ -1,58 +1,39 @@
 """Runs one Harbor trial, and reports how it ended."""
 
 import logging
-import traceback
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from harbor.models.trial.config import AgentConfig, EnvironmentConfig, TaskConfig, TrialConfig, VerifierConfig
-from harbor.trial.errors import AgentTimeoutError
+from harbor.models.task.config import MultiStepRewardStrategy
 from harbor.trial.trial import Trial
-from harbor.verifier.verifier import AddTestsDirError, DownloadVerifierDirError
 
-from environments.sandbox.errors import SandboxError, SandboxKilledError
-from environments.terminal_bench.bash_agent import BashBlockAgent
-from environments.terminal_bench.tasks import HARBOR_TYPE_ALIASES
+from environments.terminal_bench.failures import describe
+from environments.terminal_bench.shaping import RewardKeyError, shaped_reward, verifier_reward
+from environments.terminal_bench.trial_config import trial_config
 from skyrl_core.config.schema import Config
 from skyrl_core.rollout.environment import Failure, Outcome
+from skyrl_core.rollout.treatment import listed_treatment
 from skyrl_core.trajectory import Task
 
-# Harbor wants exactly one slash, which rules out a Hub id. The gateway does not read the name.
-_MODEL_NAME = "hosted_vllm/policy"
-_TERMINUS_KEYS = {
-    "enable_summarize",
-    "store_all_messages",
-    "trajectory_config",
-    "record_terminal_session",
-    "interleaved_thinking",
-}
-# An error that one of these libraries defines comes from our endpoint or a sandbox provider.
-_INFRASTRUCTURE_PACKAGES = ("litellm", "openai", "httpx", "aiohttp", "daytona", "e2b", "modal", "kubernetes")
+_MOST_TEST_OUTPUT_BYTES = 2**20
 
 
 class TrialRunner:
     def __init__(self, config: Config, run_dir: Path) -> None:
-        self._bench, self._harbor = config.terminal_bench_config, config.terminal_bench_config.harbor
+        self._config, self._harbor = config, config.terminal_bench_config.harbor
         # A shared folder gets a level for each run, because trial names repeat from run to run.
-        shared = self._bench.trials_dir
+        shared = config.terminal_bench_config.trials_dir
         self._trials_dir = Path(shared) / run_dir.name if shared else run_dir / "trace_jobs"
-        self._request_timeout = config.trainer.timeouts.rollout_sec
         # A filter on our handlers, and not a level on Harbor's logger, which would also empty each trial's own log.
         level = logging.getLevelNamesMapping()[self._harbor.log_level]
         for handler in logging.getLogger().handlers:
             handler.addFilter(lambda record: record.levelno >= level or not record.name.startswith("harbor"))
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:
-        trial = await Trial.create(self._trial_config(task, name, api_base))
-        # Harbor keeps only an exception's name. Names collide between libraries, and hide base classes.
-        errors: list[BaseException] = []
-        record = trial._record_exception
-
-        def keep(exc: BaseException) -> None:
-            errors.append(exc)
-            record(exc)
-
-        trial._record_exception = keep
+        trial = await Trial.create(trial_config(self._config, task, name, self._trials_dir, api_base))
+        failures = self._watch(trial)
         try:
             result = await trial.run()
         finally:
@@ -61,69 +42,76 @@ class TrialRunner:
             for key in [key for key in loggers if f"{key}.".startswith(f"{trial.logger.name}.")]:
                 del loggers[key]
 
-        rewards = (result.verifier_result.rewards if result.verifier_result else None) or {}
-        reward = rewards.get("reward", next(iter(rewards.values())) if len(rewards) == 1 else None)
-        if not errors:
-            return Outcome(reward)
-        infrastructure = result.agent_execution is None or _is_infrastructure(errors[0])
-        limit = trial._agent_timeout_sec if isinstance(errors[0], AgentTimeoutError) else None
-        return Outcome(reward, Failure.of(errors[0], infrastructure=infrastructure, time_limit_sec=limit))
+        for step in result.step_results or []:
+            if step.exception_info and not step.agent_execution:  # its set-up script or health check
+                info = step.exception_info
+                failures.append(Failure((info.exception_type,), info.exception_message, infrastructure=True))
+        try:
+            reward = self._reward(trial, shaped=self._harbor.enable_reward_shaping and not task.evaluation)
+        except RewardKeyError as error:
+            return Outcome(None, describe(error, agent_started=True))
+        if result.step_results:  # a step's timeout must not hide that we broke a later one
+            failures.sort(key=lambda failure: not failure.infrastructure)
+        return Outcome(reward, failures[0] if failures else None)
 
-    def _trial_config(self, task: Task, name: str, api_base: str) -> TrialConfig:
-        harbor = self._harbor
-        return TrialConfig(
-            task=TaskConfig(path=Path(task.source)),
-            trial_name=name,
-            trials_dir=self._trials_dir,
-            agent=self._agent(api_base),
-            environment=self._sandbox(),
-            verifier=VerifierConfig(override_timeout_sec=harbor.verifier_override_timeout_sec),
-        )
+    def _watch(self, trial: Any) -> list[Failure]:
+        """Harbor keeps only an exception's name. Names collide between libraries, and hide base classes."""
+        failures: list[Failure] = []
+        seen: list[BaseException] = []
+        record, started = trial._record_exception, False
 
-    def _agent(self, api_base: str) -> AgentConfig:
-        harbor = self._harbor
-        options: dict[str, Any] = {"api_base": api_base, "max_turns": harbor.max_episodes}
-        # litellm's own limit of 600 s would resend a request that is only queued or held.
-        call = {"extra_body": harbor.extra_body, "timeout": self._request_timeout}
-        agent: dict[str, Any]
-        if harbor.name == BashBlockAgent.name():
-            agent = {"import_path": f"{BashBlockAgent.__module__}:{BashBlockAgent.__name__}"}
-            options["call_options"] = call
-        else:
-            agent = {"name": harbor.name}
-            options |= harbor.model_dump(include=_TERMINUS_KEYS) | {
-                "suppress_max_turns_warning": True,
-                "llm_call_kwargs": call,
-                "model_info": self._bench.model_info.model_dump()
-                | {"input_cost_per_token": 0, "output_cost_per_token": 0},
-            }
-        return AgentConfig(
-            **agent, model_name=_MODEL_NAME, override_timeout_sec=harbor.override_timeout_sec, kwargs=options
-        )
+        def note(error: BaseException, time_limit_sec: float | None = None) -> None:
+            if error not in seen:
+                seen.append(error)
+                failures.append(describe(error, agent_started=started, time_limit_sec=time_limit_sec))
 
-    def _sandbox(self) -> EnvironmentConfig:
-        kind = self._harbor.environment_type
-        options = self._harbor.model_dump(include={"override_cpus", "override_memory_mb", "override_storage_mb"})
-        if kind == "bubblewrap":
-            return EnvironmentConfig(import_path="environments.sandbox.environment:BubblewrapEnvironment", **options)
-        if kind == "daytona":
-            options["kwargs"] = {"auto_snapshot": self._harbor.auto_snapshot}
-        return EnvironmentConfig(**options, type=HARBOR_TYPE_ALIASES.get(kind, kind))
+        def watched(phase: Callable[..., Awaitable[Any]], is_agent: bool) -> Callable[..., Awaitable[Any]]:
+            async def run(**arguments: Any) -> Any:
+                nonlocal started
+                started = True
+                try:
+                    return await phase(**arguments)
+                except Exception as error:
+                    note(error, arguments["timeout_sec"])
+                    # After most errors, Harbor would skip the verifier of a single step, and leave nothing to pass on.
+                    passes = listed_treatment(failures[-1], self._harbor) == "passthrough"
+                    if is_agent and passes and not trial.task.has_steps:
+                        return record(error)
+                    raise
+
+            return run
+
+        def note_and_record(error: BaseException) -> None:
+            note(error)
+            record(error)
+
+        trial._record_exception = note_and_record
+        for name in ("_run_agent_phase", "_run_shared_verifier", "_run_separate_verifier"):
+            setattr(trial, name, watched(getattr(trial, name), is_agent="agent" in name))
+        return failures
+
+    def _reward(self, trial: Any, *, shaped: bool) -> float | None:
+        """Over the steps that ran. Harbor's own mean would skip one that was not verified."""
+        paths, steps = trial.paths, trial.result.step_results
+        verified = [(step.verifier_result, paths.step_verifier_dir(step.step_name)) for step in steps or []]
+        verified = verified or [(trial.result.verifier_result, paths.verifier_dir)]
+        if trial.task.config.multi_step_reward_strategy is MultiStepRewardStrategy.FINAL:
+            verified = verified[-1:]
+        rewards = []
+        for result, folder in verified:
+            if result is None:
+                return None
+            reward = verifier_reward(result.rewards or {}, self._harbor.reward_weights)
+            if shaped:
+                output = _tail(folder / paths.test_stdout_path.name)
+                reward = shaped_reward(reward, output, getattr(trial.agent, "turns", []), self._harbor)
+            rewards.append(reward)
+        return fmean(rewards)
 
 
-def _is_infrastructure(error: BaseException) -> bool:
-    cause = error.__cause__
-    if isinstance(error, SandboxKilledError) or isinstance(cause, SandboxKilledError):
-        return False
-    if isinstance(error, AddTestsDirError | DownloadVerifierDirError):
-        return True
-    if isinstance(error, OSError) and error.errno is not None:  # the host's disk, descriptors or network
-        return True
-    # Harbor's providers raise plain RuntimeErrors, and their own timeouts come relabelled as the agent's.
-    origin = cause if isinstance(error, AgentTimeoutError) and cause else error
-    frames = [frame for frame, _ in traceback.walk_tb(origin.__traceback__)]
-    if any(frame.f_globals.get("__name__", "").startswith("harbor.environments.") for frame in frames):
-        return True
-    return isinstance(error, SandboxError) or any(
-        base.__module__.startswith(_INFRASTRUCTURE_PACKAGES) for base in type(error).__mro__
-    )
+def _tail(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _MOST_TEST_OUTPUT_BYTES, 0))
+        return file.read().decode(errors="replace")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 _MAX_LOG_RATIO = 20.0
+_MAX_KL = 10.0
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class LossSettings:
     clip_reference: str = "learner"
     importance_cap: float | None = 2.0
     """None turns the importance correction off."""
+    kl_coefficient: float = 0.0
+    entropy_coefficient: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,8 @@ def clipped_loss(
     else:
         importance = _ratio(start_logprobs, sampler_logprobs).clamp(max=settings.importance_cap)
     return TokenLoss(-torch.where(clipped, limited, plain) * importance, clipped, importance)
+
+
+def k3_divergence(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    difference = (reference_logprobs - logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return (difference.expm1() - difference).clamp(max=_MAX_KL)

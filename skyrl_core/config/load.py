@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import yaml
@@ -13,40 +14,80 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from skyrl_core.config.schema import Config, leaves
-from skyrl_core.config.support import problems
+from skyrl_core.config.base import is_under, leaves
+from skyrl_core.config.recipe_file import RecipeFile, read_recipe_file
+from skyrl_core.config.schema import Config
+from skyrl_core.config.support import problems, unsupported
 from skyrl_core.errors import UserError
 
 _SCHEMA_GROUPS = ("trainer", "generator", "data", "terminal_bench_config")
-# In the order in which they apply. Neither is in the defaults list.
-_ADDED_GROUPS = ("terminal_bench_config", "recipe")
+# In the order in which they apply. None is in the defaults list.
+_ADDED_GROUPS = ("terminal_bench_config", "recipe", "recipe_file")
 
 
 def load_config(arguments: Sequence[str]) -> Config:
+    arguments, file = _take_recipe_file(arguments)
+    typed = {argument.lstrip("+").partition("=")[0] for argument in arguments if "." in argument.partition("=")[0]}
     try:
-        config = Config.model_validate(_compose(arguments))
-    except ValidationError as error:
-        raise UserError("\n".join(_explain(detail) for detail in error.errors())) from None
+        values = _compose(arguments, file)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         cause = f": {error.__cause__}" if error.__cause__ else ""
         raise UserError(f"{error}{cause}".split("Config search path")[0].strip()) from None
-    if found := problems(config):
+
+    def explain(detail: Mapping[str, Any]) -> str:
+        key = _key_of(detail)
+        from_file = file and key not in typed and any(is_under(k, key) or is_under(key, k) for k in file.keys)
+        return file.locate(_explain(detail)) if file and from_file else _explain(detail)
+
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        # One line for a key, however many members of a union refused it.
+        found = list({_key_of(detail): explain(detail) for detail in error.errors()}.values())
+        raise UserError(
+            "\n".join([*(file.problems if file else []), *found, *_other_problems(values, error)])
+        ) from None
+    if found := [*(file.problems if file else []), *problems(config)]:
         raise UserError("\n".join(found))
+    config._written_keys = frozenset(typed.union(file.keys if file else ()))
     return config
 
 
-def _compose(arguments: Sequence[str]) -> Any:
-    defaults = Config().model_dump()
+def _take_recipe_file(arguments: Sequence[str]) -> tuple[list[str], RecipeFile | None]:
+    named = [argument for argument in arguments if argument.lstrip("+").startswith("rl_config=")]
+    if len(named) > 1:
+        raise UserError("rl_config is given twice; a run reads one recipe file")
+    file = read_recipe_file(named[0].partition("=")[2]) if named else None
+    return [argument for argument in arguments if argument not in named], file
+
+
+def _other_problems(values: dict[str, Any], error: ValidationError) -> list[str]:
+    """The features that the config asks for and we lack, which a misspelt key must not hide."""
+    for detail in error.errors():
+        section, path = values, list(map(str, detail["loc"]))
+        while len(path) > 1 and isinstance(section.get(path[0]), dict) and path[1] in section[path[0]]:
+            section = section[path.pop(0)]
+        section.pop(path[0], None)
+    try:
+        return list(unsupported(Config.model_validate(values)))
+    except ValidationError:
+        return []
+
+
+def _compose(arguments: Sequence[str], file: RecipeFile | None) -> Any:
+    store, defaults = ConfigStore.instance(), Config().model_dump()
     for group in _SCHEMA_GROUPS:
-        ConfigStore.instance().store(group=group, name="schema", node=defaults.pop(group))
-    ConfigStore.instance().store(name="schema", node=defaults)
+        store.store(group=group, name="schema", node=defaults.pop(group))
+    store.store(name="schema", node=defaults)
+    if file:
+        store.store(group="recipe_file", name="given", node=file.values, package="_global_")
     with initialize_config_module("configs", version_base="1.3"):
-        return OmegaConf.to_container(compose("main", _hydra_overrides(arguments)), resolve=True)
+        return OmegaConf.to_container(compose("main", _hydra_overrides(arguments, file is not None)), resolve=True)
 
 
-def _hydra_overrides(arguments: Sequence[str]) -> list[str]:
+def _hydra_overrides(arguments: Sequence[str], has_file: bool) -> list[str]:
     """The schema decides which keys exist, so `key=`, `+key=` and `++key=` all mean the same."""
-    added: dict[str, str] = {}
+    added = {"terminal_bench_config": "terminal_bench", "recipe_file": "given"} if has_file else {}
     rest = []
     for argument in arguments:
         key, equals, value = argument.lstrip("+").partition("=")
@@ -66,8 +107,10 @@ def _hydra_overrides(arguments: Sequence[str]) -> list[str]:
 
 def _quoted_if_needed(key: str, value: str) -> str:
     """Hydra's grammar refuses unquoted text such as `données/run (2)`, and reads a run named `7` as a number."""
-    if not value or value == "null" or value[0] in "'\"{" or "${" in value:
+    if not value or value == "null" or value[0] in "'\"" or "${" in value:
         return value
+    if key.endswith(".response_prefix"):  # it may well begin like a mapping
+        return _quote(value)
     if value[0] == "[":
         try:
             OverridesParser.create().parse_override(f"key={value}")
@@ -76,7 +119,7 @@ def _quoted_if_needed(key: str, value: str) -> str:
                 raise UserError(f"{key}={value} is not a list such as [a,b]") from None
             return f"[{','.join(_quote(item.strip()) for item in value[1:-1].split(','))}]"
         return value
-    return _quote(value) if _is_text(key) else value
+    return _quote(value) if _is_text(key) and value[0] != "{" else value
 
 
 def _quote(text: str) -> str:
@@ -91,8 +134,16 @@ def _is_text(key: str) -> bool:
     return annotation in (str, str | None) or key == "trainer.run_name"
 
 
+def _key_of(detail: Mapping[str, Any]) -> str:
+    """Pydantic appends the member of a union that it tried, such as `list[str]`."""
+    parts = takewhile(lambda part: part != "str" and "[" not in part, map(str, detail["loc"]))
+    return ".".join(parts)
+
+
 def _explain(detail: Mapping[str, Any]) -> str:
-    key, value = ".".join(map(str, detail["loc"])), detail["input"]
+    key, value = _key_of(detail), detail["input"]
+    if detail["type"] == "model_type":
+        return f"{key}={value!r}: this is a section, and needs keys below it"
     if detail["type"] != "extra_forbidden":
         return f"{key}={value!r}: {detail['msg']}"
     while isinstance(value, dict) and value:  # a misspelt section: name the whole key that was typed

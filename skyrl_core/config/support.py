@@ -1,153 +1,175 @@
-"""Every setting acts or is reported: the values that are refused, and the keys that do nothing."""
+"""Every reason why a config cannot run. They are found together, so that one round of edits mends them all."""
 
-from typing import Any
+import difflib
+from collections.abc import Iterable, Iterator
+from typing import Any, get_args
 
-from skyrl_core.config.schema import Config, leaves
+from pydantic import ValidationError
 
-_HARBOR = "terminal_bench_config.harbor"
+from skyrl_core.config import libraries
+from skyrl_core.config.base import leaves
+from skyrl_core.config.generator import Generator
+from skyrl_core.config.schema import Config
+from skyrl_core.config.terminal_bench import Harbor, TranscriptShaper
+from skyrl_core.config.trainer import RopeScaling
+
+HARBOR = "terminal_bench_config.harbor"
+ENGINE = "generator.engine_init_kwargs"
+OWN_AGENTS = ("terminus-2", "bash-block")
+SANDBOX_ALIASES = {"apptainer": "singularity"}
+
+
+def under(prefix: str, names: str) -> list[str]:
+    return [f"{prefix}.{name}" for name in names.split()]
+
+
+def for_both_models(names: str) -> list[str]:
+    return under("trainer.policy", names) + under("trainer.ref", names)
+
 
 # Ignoring any other value of these would train on something that the user did not ask for.
 SUPPORTED_VALUES: dict[str, list[Any]] = {
     "trainer.strategy": ["fsdp2"],
-    "trainer.algorithm.advantage_estimator": ["rloo_n"],
-    "trainer.algorithm.use_kl_loss": [False],
-    "trainer.update_epochs_per_batch": [1],
-    "trainer.policy.fsdp_config.cpu_offload": [False],
+    "trainer.algorithm.advantage_estimator": ["grpo", "rloo_n"],
+    "trainer.algorithm.policy_loss_type": ["regular"],
+    "trainer.policy.optimizer_config.optimizer": ["AdamW"],
     "trainer.resume_mode": ["latest", "none", None],
     "generator.backend": ["vllm"],
-    "generator.inference_engine_tensor_parallel_size": [1],
-    "generator.run_engines_locally": [True],
-    f"{_HARBOR}.name": ["terminus-2", "bash-block"],
-    f"{_HARBOR}.enable_reward_shaping": [False],
 }
 
-
-def _under(prefix: str, names: str) -> list[str]:
-    return [f"{prefix}.{name}" for name in names.split()]
-
-
-# A reason, and the keys or sections that it applies to.
-NEVER_ACT = {
-    "there is no reference model or KL term": _under(
-        "trainer", "ref algorithm.kl_loss_coef placement.ref_num_nodes placement.ref_num_gpus_per_node"
-    ),
-    "there is no separate forward pass": ["trainer.micro_forward_batch_size_per_gpu"],
-    "the gateway limits prompts by max_model_len and max_input_tokens": ["trainer.max_prompt_length"],
-    "runs are not checkpointed or resumed": _under("trainer", "ckpt_interval ckpt_path max_ckpts_to_keep resume_mode"),
-    "nothing is uploaded, registered or archived": [
-        *_under("trainer", "hf_hub_repo_id hf_hub_private hf_hub_revision enable_db_registration"),
-        *_under("terminal_bench_config", "archiving trace_upload"),
+# A feature, and the keys that ask for it by having any value but their default.
+LACKING = {
+    "Megatron": for_both_models("megatron_config"),
+    "teacher models": ["teacher"],
+    "hint and process-reward models": [f"{HARBOR}.prm.name", "terminal_bench_config.prm.name"],
+    "expert parallelism": [
+        *for_both_models("fsdp_config.expert_model_parallel_size fsdp_config.moe_router_replay"),
+        *for_both_models("fsdp_config.moe_grouped_gemm"),
+        "generator.inference_engine_expert_parallel_size",
     ],
-    "metrics go to the console and metrics.jsonl": _under("trainer", "project_name logger tracker_commit_each_step"),
-    "engines are always asynchronous, behind the gateway": _under(
-        "generator", "async_engine batched enable_http_endpoint"
-    ),
-    "engine statistics go to the engines' logs": _under("generator", "enable_ray_prometheus_stats vllm_stats_interval"),
-    "the agent runs its own turns": _under(
-        "generator", "timeout_multiplier max_turns append_eos_token_after_stop_str_in_multi_turn"
-    ),
-    "trials are not retried": _under(
-        _HARBOR, "max_retries min_wait_sec max_wait_sec wait_multiplier exclude_exceptions"
-    ),
-    "Harbor has no such switch": _under(_HARBOR, "strict_json_parser enable_episode_logging enable_pane_logging"),
+    "pooled sandboxes": under(HARBOR, "pool_size acquire_timeout env_cpu env_memory_gb env_disk_gb"),
+    "KL in the reward": ["trainer.algorithm.use_kl_in_reward"],
+    "the z_clip and stale_clip guards": under("trainer.algorithm", "z_clip.enabled stale_clip.enabled"),
+    "further optimiser arguments": ["trainer.policy.optimizer_config.optimizer_kwargs"],
+    "a reference model on GPUs of its own": ["trainer.placement.colocate_policy_ref"],
+}
+
+# Arguments of vLLM that the run sets, and where to set them instead.
+_ENGINE_KEYS_ELSEWHERE = {name: f"generator.{name}" for name in Generator.model_fields} | {
+    "model": "trainer.policy.model.path",
+    "tokenizer": "trainer.policy.model.path",
+    "seed": "trainer.seed",
+    "dtype": "generator.model_dtype",
+    "tensor_parallel_size": "generator.inference_engine_tensor_parallel_size",
+    "data_parallel_size": "generator.num_inference_engines",
+    "generation_config": "generator.sampling_params",
+    "override_generation_config": "generator.sampling_params",
+}
+_ENGINE_KEYS_FIXED = {
+    "logprobs_mode",
+    "return_sampling_mask",
+    "distributed_executor_backend",
+    "weight_transfer_config",
+    "worker_extension_cls",
+    "pipeline_parallel_size",
+    "enable_expert_parallel",
+    "quantization",
+    "hf_config_path",
 }
 
 
-def _inactive(config: Config, on_cpu: bool, validates: bool) -> dict[str, list[str]]:
-    harbor, algorithm = config.terminal_bench_config.harbor, config.trainer.algorithm
-    conditions = [
-        (
-            algorithm.clip_reference == "learner",
-            "with one update per batch, the ratio to the learner is 1 and the clip is idle",
-            _under("trainer.algorithm", "eps_clip_low eps_clip_high"),
-        ),
-        (
-            algorithm.clip_reference == "sampler",
-            "the ratio to the sampler already corrects stale data",
-            _under("trainer.algorithm", "use_tis tis_imp_ratio_cap"),
-        ),
-        (not algorithm.use_tis, "use_tis is off", ["trainer.algorithm.tis_imp_ratio_cap"]),
-        (
-            config.trainer.placement.colocate_all,
-            "colocate_all trains synchronously",
-            ["trainer.fully_async.max_staleness_steps"],
-        ),
-        (
-            harbor.name != "terminus-2",
-            "only terminus-2 reads them",
-            _under(
-                _HARBOR,
-                "enable_summarize store_all_messages trajectory_config record_terminal_session interleaved_thinking",
-            ),
-        ),
-        (harbor.environment_type != "daytona", "only Daytona has snapshots", [f"{_HARBOR}.auto_snapshot"]),
-        (harbor.environment_type == "bubblewrap", "bubblewrap does not limit CPUs", [f"{_HARBOR}.override_cpus"]),
-        (
-            not harbor.enable_error_classification,
-            "enable_error_classification is off, so an error masks its whole group",
-            _under(_HARBOR, "passthrough_exceptions mask_exceptions zero_exceptions default_error_treatment"),
-        ),
-        (bool(config.data.train_data), "data.train_data is given", ["data.generated_tasks"]),
-        (on_cpu, "there is no GPU", _under("generator", "gpu_memory_utilization enforce_eager weight_sync_backend")),
-        (
-            not on_cpu and bool(config.generator.engine_init_kwargs.kv_cache_memory_bytes),
-            "kv_cache_memory_bytes sizes the cache",
-            ["generator.gpu_memory_utilization"],
-        ),
-        (
-            not validates,
-            "there are no validation tasks",
-            [
-                *_under("trainer", "eval_interval eval_before_train eval_batch_size"),
-                "generator.eval_n_samples_per_prompt",
-            ],
-        ),
-    ]
-    return NEVER_ACT | {reason: keys for applies, reason, keys in conditions if applies}
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def problems(config: Config) -> list[str]:
-    """Every reason why this config cannot run."""
-    values, trainer = leaves(config), config.trainer
-    found = [
-        f"{key}={values[key]} is not supported; use {' or '.join(map(str, allowed))}"
-        for key, allowed in SUPPORTED_VALUES.items()
-        if values[key] not in allowed
-    ]
-    if not trainer.policy.model.path:
-        found.append("trainer.policy.model.path is not set")
-    if trainer.policy_mini_batch_size not in (None, trainer.train_batch_size):
-        found.append(f"trainer.policy_mini_batch_size must equal trainer.train_batch_size ({trainer.train_batch_size})")
-    shards = trainer.policy.fsdp_config.fsdp_size
-    if shards != -1 and (shards < 1 or config.learner_ranks % shards):
-        found.append(
-            f"trainer.policy.fsdp_config.fsdp_size={shards} must be -1 or divide the {config.learner_ranks} ranks"
-        )
-    if config.generator.n_samples_per_prompt < trainer.algorithm.rloo_n_min_group_size:
-        found.append(
-            f"generator.n_samples_per_prompt={config.generator.n_samples_per_prompt} is below trainer.algorithm."
-            f"rloo_n_min_group_size={trainer.algorithm.rloo_n_min_group_size}, so every advantage would be zero"
-        )
-    if config.generator.sampling_params.top_k == 1:
-        found.append("generator.sampling_params.top_k=1 leaves the policy no choice, so every gradient would be zero")
-    return found
-
-
-def notices(config: Config, *, on_cpu: bool = False, validates: bool = True) -> list[str]:
-    """What a user should hear at start-up. A key is mentioned only if its value is not the default."""
-    defaults = leaves(Config())
-    changed = [key for key, value in leaves(config).items() if value != defaults[key]]
-    found = []
-    for reason, prefixes in _inactive(config, on_cpu, validates).items():
-        if keys := [key for key in changed if any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)]:
-            found.append(f"No effect ({reason}): {', '.join(keys)}")
-    sampling = config.generator.sampling_params.sampling
-    if sampling.top_p < 1 and not sampling.records_kept_sets:
-        found.append("Without top_k the engine cannot record what top_p kept; the learner uses the whole vocabulary")
     harbor = config.terminal_bench_config.harbor
-    if unread := sorted(harbor.extra_body.keys() - {"chat_template_kwargs", "max_tokens", "max_completion_tokens"}):
-        found.append(f"No effect (the gateway does not read them): {', '.join(unread)} in {_HARBOR}.extra_body")
-    lists = [set(harbor.passthrough_exceptions), set(harbor.mask_exceptions), set(harbor.zero_exceptions)]
-    if repeated := sorted(name for name in set.union(*lists) if sum(name in names for names in lists) > 1):
-        found.append(f"In two error lists, where passthrough wins over mask and mask over zero: {', '.join(repeated)}")
-    return found
+    return [*unsupported(config), *_training(config), *_engines(config), *_rope(config), *_trials(harbor)]
+
+
+def rope_scaling(config: Config) -> RopeScaling:
+    """Recipes write it twice, once for the learner and once for the engines. Either sets both."""
+    ours = config.trainer.rope_scaling
+    for_engines = config.generator.engine_init_kwargs.hf_overrides.get("rope_scaling")
+    return RopeScaling.model_validate(for_engines) if for_engines and ours == RopeScaling() else ours
+
+
+def unsupported(config: Config) -> Iterator[str]:
+    values, defaults = leaves(config), leaves(Config())
+    for feature, keys in LACKING.items():
+        if asking := [key for key in keys if values[key] != defaults[key]]:
+            yield f"Not supported: {feature} ({', '.join(asking)})"
+    for key, allowed in SUPPORTED_VALUES.items():
+        if values[key] not in allowed:
+            yield f"{key}={values[key]} is not supported; use {' or '.join(map(str, allowed))}"
+
+
+def _training(config: Config) -> Iterator[str]:
+    trainer, algorithm, samples = config.trainer, config.trainer.algorithm, config.generator.n_samples_per_prompt
+    if trainer.train_batch_size % (trainer.policy_mini_batch_size or 1):
+        yield (
+            f"trainer.policy_mini_batch_size={trainer.policy_mini_batch_size} must divide "
+            f"trainer.train_batch_size={trainer.train_batch_size}"
+        )
+    for name in ("policy", "ref") if config.uses_reference else ("policy",):
+        shards = getattr(trainer, name).fsdp_config.fsdp_size
+        # As in the recipes' own stack, a size above the number of ranks means all of them.
+        if shards != -1 and (shards < 1 or config.learner_ranks % min(shards, config.learner_ranks)):
+            yield f"trainer.{name}.fsdp_config.fsdp_size={shards} must be -1 or divide the {config.learner_ranks} ranks"
+    rloo = algorithm.advantage_estimator == "rloo_n"
+    if samples < (algorithm.rloo_n_min_group_size if rloo else 2):
+        least = f"trainer.algorithm.rloo_n_min_group_size={algorithm.rloo_n_min_group_size}" if rloo else "2"
+        yield f"generator.n_samples_per_prompt={samples} is below {least}, so every advantage would be zero"
+    if config.generator.sampling_params.top_k == 1:
+        yield "generator.sampling_params.top_k=1 leaves the policy no choice, so every gradient would be zero"
+
+
+def _engines(config: Config) -> Iterator[str]:
+    generator = config.generator
+    for name in generator.engine_init_kwargs.model_extra or {}:
+        if name in _ENGINE_KEYS_ELSEWHERE:
+            yield f"{ENGINE}.{name} is set by the run; use {_ENGINE_KEYS_ELSEWHERE[name]}"
+        elif name in _ENGINE_KEYS_FIXED:
+            yield f"{ENGINE}.{name} cannot be set: weight sync and exact logprobs depend on it"
+        elif name not in libraries.vllm_arguments():
+            known = [*libraries.vllm_arguments(), *type(generator.engine_init_kwargs).model_fields]
+            yield f"{ENGINE}.{name} is not an argument of the installed vLLM.{suggestion(name, known)}"
+    if not generator.run_engines_locally:
+        if len(set(generator.remote_inference_engine_urls)) != generator.num_inference_engines:
+            yield (
+                "generator.run_engines_locally=false needs a different address in generator."
+                f"remote_inference_engine_urls for each of the {generator.num_inference_engines} engine(s)"
+            )
+        if config.trainer.placement.colocate_all:
+            yield "generator.run_engines_locally=false needs trainer.placement.colocate_all=false"
+
+
+def _rope(config: Config) -> Iterator[str]:
+    overrides = config.generator.engine_init_kwargs.hf_overrides
+    for name in overrides.keys() - {"rope_scaling"}:
+        yield f"{ENGINE}.hf_overrides.{name} would make the engines' model differ from the learner's; edit config.json"
+    try:
+        for_engines = RopeScaling.model_validate(overrides.get("rope_scaling") or {})
+    except ValidationError as error:
+        for fault in error.errors():
+            yield f"{'.'.join(map(str, [ENGINE, 'hf_overrides.rope_scaling', *fault['loc']]))}: {fault['msg']}"
+        return
+    scaling = rope_scaling(config)
+    if for_engines not in (RopeScaling(), scaling):
+        yield f"trainer.rope_scaling and {ENGINE}.hf_overrides.rope_scaling differ"
+    elif scaling != RopeScaling() and not (scaling.rope_type and scaling.factor):
+        yield "trainer.rope_scaling needs both rope_type and factor"
+
+
+def _trials(harbor: Harbor) -> Iterator[str]:
+    agents = [*OWN_AGENTS, *libraries.harbor_agents()]
+    if harbor.name not in agents and ":" not in harbor.name:
+        yield f"{HARBOR}.name={harbor.name} is no known agent, or module:Class.{suggestion(harbor.name, agents)}"
+    sandboxes = ["bubblewrap", *SANDBOX_ALIASES, *libraries.harbor_sandboxes()]
+    if not harbor.import_path and harbor.environment_type not in sandboxes:
+        yield f"{HARBOR}.environment_type={harbor.environment_type} is unknown; use one of {', '.join(sandboxes)}"
+    if harbor.enable_reward_shaping and not harbor.shapers:
+        yield f"{HARBOR}.composite_components has no weight above 0"
+    if harbor.name != "terminus-2" and (reading := harbor.shapers.intersection(get_args(TranscriptShaper))):
+        yield f"{HARBOR}.reward_shaper needs terminus-2's transcript for {', '.join(sorted(reading))}"

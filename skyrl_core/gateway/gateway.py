@@ -38,6 +38,20 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class RequestOptions:
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    response_prefix: str | None = None
+    max_tokens: int | None = None
+
+    def over(self, defaults: "RequestOptions") -> "RequestOptions":
+        return RequestOptions(
+            {**defaults.template_variables, **self.template_variables},
+            defaults.response_prefix if self.response_prefix is None else self.response_prefix,
+            self.max_tokens or defaults.max_tokens,
+        )
+
+
+@dataclass(frozen=True)
 class Completion:
     text: str
     finish_reason: str
@@ -63,10 +77,16 @@ class Attempt:
 
 class Gateway:
     def __init__(
-        self, template: ChatTemplate, engines: Sequence[Generate], router: Router, sampling: Sampling, budget: Budget
+        self,
+        template: ChatTemplate,
+        engines: Sequence[Generate],
+        router: Router,
+        sampling: Sampling,
+        budget: Budget,
+        defaults: RequestOptions | None = None,
     ) -> None:
         self._template, self._engines, self._router = template, engines, router
-        self._sampling, self._budget = sampling, budget
+        self._sampling, self._budget, self._defaults = sampling, budget, defaults or RequestOptions()
         self._requests = [0] * len(engines)
         self._held_total = 0.0
         self._held_since: float | None = None
@@ -96,31 +116,30 @@ class Gateway:
         return self._held_total + (0.0 if self._held_since is None else time.monotonic() - self._held_since)
 
     def complete(
-        self, attempt: Attempt, messages: Sequence[Message], options: Mapping[str, Any], max_tokens: int | None
+        self, attempt: Attempt, messages: Sequence[Message], options: RequestOptions
     ) -> asyncio.Task[Completion]:
         """Cancelling the task aborts the engine's request, and nothing is recorded."""
-        task = asyncio.create_task(self._complete(attempt, messages, options, max_tokens))
+        task = asyncio.create_task(self._complete(attempt, messages, options.over(self._defaults)))
         attempt.waiting.add(task)
         task.add_done_callback(attempt.waiting.discard)
         return task
 
-    async def _complete(
-        self, attempt: Attempt, messages: Sequence[Message], options: Mapping[str, Any], max_tokens: int | None
-    ) -> Completion:
+    async def _complete(self, attempt: Attempt, messages: Sequence[Message], options: RequestOptions) -> Completion:
         prompt = self._prompt(attempt, messages, options)
         room = min(self._budget.max_reply_tokens, self._budget.context_window - len(prompt.ids))
-        reply = await self._generate(attempt, prompt.ids, min(room, max_tokens or room))
+        reply = await self._generate(attempt, prompt.ids, min(room, options.max_tokens or room))
         return Completion(attempt.record.add(prompt, reply), reply.finish_reason, len(prompt.ids), len(reply.token_ids))
 
-    def _prompt(self, attempt: Attempt, messages: Sequence[Message], options: Mapping[str, Any]) -> Prompt:
+    def _prompt(self, attempt: Attempt, messages: Sequence[Message], options: RequestOptions) -> Prompt:
         try:
-            text = self._template.render(messages, options)
+            text = self._template.render(messages, options.template_variables)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(400, "invalid_request", f"The chat template refused the request: {error}") from error
         limit = min(self._budget.max_prompt_tokens, self._budget.context_window - 1)
-        prompt = attempt.record.prompt(text) if len(text) <= limit * _LONGEST_TOKEN else None
+        prefix = options.response_prefix or ""
+        prompt = attempt.record.prompt(text, prefix) if len(text + prefix) <= limit * _LONGEST_TOKEN else None
         if prompt is None or len(prompt.ids) > limit:
-            size = f"{len(prompt.ids)} tokens" if prompt else f"{len(text)} characters"
+            size = f"{len(prompt.ids)} tokens" if prompt else f"{len(text + prefix)} characters"
             # litellm and Harbor know an overflow by this wording, and retry any other.
             message = f"This model's maximum context length is {limit} tokens for a prompt, and this one has {size}."
             raise RequestError(400, "context_length_exceeded", message)

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.trajectory import Branch, Reply, Turn
 
+# Templates put this before a reply to turn thinking off, and leave it out of the history. It holds nothing.
+_EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*")
+
 
 @dataclass(frozen=True)
 class _Exchange:
@@ -32,10 +35,18 @@ class Prompt:
     parent: _Exchange | None
     reused: int
     """How many of the ids come from the parent."""
+    prefix: str = ""
+    """The start of the reply. `ids` end with it, and `text` does not."""
 
 
 def _digest(text: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()
+
+
+def _past_empty_thought(text: str, start: int) -> int:
+    while empty := _EMPTY_THOUGHT.match(text, start):
+        start = empty.end()
+    return start
 
 
 class TokenRecord:
@@ -44,13 +55,13 @@ class TokenRecord:
         self._exchanges: list[_Exchange] = []
         self.branches: list[Branch] = []
 
-    def prompt(self, text: str) -> Prompt:
+    def prompt(self, text: str, prefix: str = "") -> Prompt:
         for parent in sorted(self._exchanges, key=lambda e: (e.prompt_length, len(e.reply_text)), reverse=True):
             end = self._end_of(parent, text)
             if end is not None:
                 ids = [i for turn in parent.branch[: parent.turns] for i in (*turn.context_ids, *turn.reply.token_ids)]
-                return Prompt(text, ids + self._template.encode(text[end:]), parent, len(ids))
-        return Prompt(text, self._template.encode(text), None, 0)
+                return Prompt(text, ids + self._template.encode(text[end:] + prefix), parent, len(ids), prefix)
+        return Prompt(text, self._template.encode(text + prefix), None, 0, prefix)
 
     def add(self, prompt: Prompt, reply: Reply) -> str:
         """Records the reply, and returns its text."""
@@ -63,7 +74,11 @@ class TokenRecord:
             branch = [Turn(prompt.ids, reply)]
             self.branches.append(branch)
         text, closed = self._template.reply_text(reply.token_ids)
-        self._exchanges.append(_Exchange(len(prompt.text), _digest(prompt.text), text, closed, branch, len(branch)))
+        text, history = prompt.prefix + text, prompt.text
+        if (opening := history.rfind("<think>")) >= 0 and _EMPTY_THOUGHT.fullmatch(history, opening):
+            history = history[:opening]
+        said = text[_past_empty_thought(text, 0) :]
+        self._exchanges.append(_Exchange(len(history), _digest(history), said, closed, branch, len(branch)))
         return text
 
     def _end_of(self, exchange: _Exchange, text: str) -> int | None:
@@ -71,6 +86,7 @@ class TokenRecord:
         start = exchange.prompt_length
         if len(text) <= start or _digest(text[:start]) != exchange.prompt_digest:
             return None
+        start = _past_empty_thought(text, start)
         if text.startswith(exchange.reply_text, start):
             end = start + len(exchange.reply_text)
         else:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import uuid
 from collections.abc import Awaitable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,31 @@ class EngineSettings:
     records_kept_sets: bool
     stop_token_ids: list[int]
     vllm_arguments: dict[str, Any] = field(default_factory=dict)
+    size: int = 1
+    """Tensor-parallel processes."""
+    exports_to_ray: bool = False
+
+    def fixed_arguments(self) -> dict[str, Any]:
+        """The arguments of vLLM that training depends on."""
+        return {
+            "dtype": self.dtype,
+            "max_model_len": self.context_window,
+            "tensor_parallel_size": self.size,
+            "generation_config": "vllm",  # our config alone decides how to sample
+            "logprobs_mode": "processed_logprobs",
+            "return_sampling_mask": self.records_kept_sets,
+            "worker_extension_cls": "skyrl_core.inference.extension.WorkerExtension",
+        }
+
+    def sampling_arguments(self, sampling: Sampling, max_tokens: int, seed: int, ignore_stop: bool) -> dict[str, Any]:
+        return asdict(sampling) | {
+            "max_tokens": max_tokens,
+            "seed": seed,
+            "logprobs": 0,
+            "detokenize": False,
+            "ignore_eos": True,
+            "stop_token_ids": [] if ignore_stop else self.stop_token_ids,
+        }
 
 
 class Engine:
@@ -37,28 +62,31 @@ class Engine:
         self._requests = 0
         self._transfer_error: Exception | None = None
 
-    async def start(self) -> None:
+    async def start(self, gpus: list[str] | None = None) -> None:
+        """`gpus` are other actors' devices, which this engine is to share."""
+        if gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         from vllm import AsyncEngineArgs
         from vllm.config import WeightTransferConfig
         from vllm.v1.engine.async_llm import AsyncLLM
+        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+        from skyrl_core.inference.statistics import Recorder
 
         settings = self._settings
-        arguments = dict(settings.vllm_arguments)
+        arguments = settings.vllm_arguments | settings.fixed_arguments()
         if settings.device == "cpu":
-            arguments |= {"block_size": 32, "enforce_eager": True}  # the smallest block, so that short prompts cache
+            # The smallest block that its attention takes, so that short prompts cache.
+            arguments |= {"block_size": -(-arguments.get("block_size", 32) // 32) * 32, "enforce_eager": True}
+        self._recorder = Recorder()
         self._llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(
                 model=settings.model_dir,
-                dtype=settings.dtype,
-                max_model_len=settings.context_window,
-                generation_config="vllm",  # our config alone decides how to sample
-                logprobs_mode="processed_logprobs",
-                return_sampling_mask=settings.records_kept_sets,
-                distributed_executor_backend="uni",
+                distributed_executor_backend="uni" if settings.size == 1 else "mp",
                 weight_transfer_config=WeightTransferConfig(backend=settings.transport),
-                worker_extension_cls="skyrl_core.inference.extension.WorkerExtension",
                 **arguments,
-            )
+            ),
+            stat_loggers=[lambda *_, **__: self._recorder, *[RayPrometheusStatLogger] * settings.exports_to_ray],
         )
         await self._llm.collective_rpc("exit_with_parent")
         await self._llm.update_weight_version("0")
@@ -70,18 +98,8 @@ class Engine:
         from vllm import SamplingParams, TokensPrompt
         from vllm.sampling_params import RequestOutputKind
 
-        parameters = SamplingParams(
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            max_tokens=max_tokens,
-            seed=seed,
-            logprobs=0,
-            detokenize=False,
-            ignore_eos=True,
-            stop_token_ids=[] if ignore_stop else self._settings.stop_token_ids,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
+        arguments = self._settings.sampling_arguments(sampling, max_tokens, seed, ignore_stop)
+        parameters = SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY)
         self._requests += 1
         try:
             stream = self._llm.generate(TokensPrompt(prompt_token_ids=prompt_ids), parameters, uuid.uuid4().hex)
@@ -124,8 +142,13 @@ class Engine:
     async def tensor_layout(self) -> dict[str, tuple[list[str], list[int]]]:
         return (await self._llm.collective_rpc("tensor_layout"))[0]
 
-    async def digests(self, names: list[str]) -> list[str]:
-        return (await self._llm.collective_rpc("digests", args=(names,)))[0]
+    async def digests(self, names: list[str]) -> list[list[str]]:
+        """For each tensor-parallel process."""
+        return await self._llm.collective_rpc("digests", args=(names,))
+
+    async def statistics(self) -> dict[str, float]:
+        """Since the last call."""
+        return self._recorder.take()
 
     async def ping(self) -> int:
         """Raises if the model's process has died. Returns the number of requests in flight."""
@@ -140,11 +163,19 @@ class Engine:
 
 def _reply(output: Any, with_kept_sets: bool) -> Reply:
     ids = list(output.token_ids)
-    if output.finish_reason not in ("stop", "length") or not ids:
-        raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r} after {len(ids)} tokens")
-    logprobs = [scores[token].logprob for token, scores in zip(ids, output.logprobs, strict=True)]
-    versions = [int(span.version) for span in output.weight_versions for _ in range(span.start, span.end)]
-    kept = [list(row) for row in output.sampling_mask.token_ids] if with_kept_sets else None
-    assert len(versions) == len(ids), "every token has a weight version"
+    logprobs = [scores[token].logprob for token, scores in zip(ids, output.logprobs or [], strict=True)]
+    spans = [(span.version, span.start, span.end) for span in output.weight_versions or []]
+    kept = [list(row) for row in output.sampling_mask.token_ids] if with_kept_sets and ids else None
+    return checked_reply(ids, logprobs, spans, kept, output.finish_reason)
+
+
+def checked_reply(
+    ids: list[int], logprobs: list[float], spans: list[tuple[str, int, int]], kept: list[list[int]] | None, ending: str
+) -> Reply:
+    """A span is a weight version, and the range of the tokens that it sampled."""
+    if ending not in ("stop", "length") or not ids:
+        raise RuntimeError(f"vLLM ended a request with {ending!r} after {len(ids)} tokens")
+    versions = [int(version) for version, start, end in spans for _ in range(start, end)]
+    assert len(versions) == len(logprobs) == len(ids), "every token has a weight version and a logprob"
     assert kept is None or all(token in row for token, row in zip(ids, kept, strict=True)), "a kept set has its token"
-    return Reply(ids, logprobs, versions, kept, output.finish_reason)
+    return Reply(ids, logprobs, versions, kept, ending)

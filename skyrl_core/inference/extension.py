@@ -14,6 +14,7 @@ _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_pro
 
 class WorkerExtension:
     model_runner: Any
+    vllm_config: Any
 
     def exit_with_parent(self) -> None:
         """An actor that is killed outright must not leave its model in memory."""
@@ -25,6 +26,14 @@ class WorkerExtension:
             os._exit(1)
 
         threading.Thread(target=watch, daemon=True).start()
+
+    def engine_arguments(self) -> dict[str, Any]:
+        config = self.vllm_config
+        plain = (vars(config.parallel_config) | vars(config.model_config)).items()
+        return {name: value for name, value in plain if isinstance(value, int | str)} | {
+            "dtype": str(config.model_config.dtype).removeprefix("torch."),
+            "weight_transfer_backend": getattr(config.weight_transfer_config, "backend", None),
+        }
 
     def tensor_layout(self) -> dict[str, tuple[list[str], list[int]]]:
         """For each parameter: the checkpoint tensors that it is stacked from, and its shape."""

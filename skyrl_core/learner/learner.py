@@ -1,58 +1,122 @@
-"""One rank of the policy. Every method is a collective: all ranks call the same ones in the same order."""
+"""One rank of the policy and its reference. Every method is a collective: all ranks call the same, in order."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import cast
+from statistics import fmean
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from skyrl_core.algorithms.losses import LossSettings, clipped_loss
-from skyrl_core.learner.attention import PACKED_ATTENTION
-from skyrl_core.learner.logprobs import target_logprobs
-from skyrl_core.learner.packing import Sample, pack
+from skyrl_core.algorithms.losses import LossSettings, clipped_loss, k3_divergence
+from skyrl_core.learner.logprobs import as_sampled, over_vocabulary, target_logits
+from skyrl_core.learner.packing import PackedBatch, Sample, pack
+from skyrl_core.learner.sharding import ModelSettings, sharded_model
 
-# Means over the trained tokens, in the order in which `accumulate` sums them.
-_TOKEN_METRICS = ("policy/logprob_gap", "policy/entropy", "policy/clip_fraction", "policy/importance_weight")
+MiniBatch = Sequence[Sequence[Sample]]
+"""The micro-batches of one update. Ranks need equally many; empty ones make up the number."""
+
+# `accumulate` adds up these, and then the terms of these means over the trained tokens.
+_SUMS = ("policy/loss", "policy/trained_tokens")
+_MEANS = (
+    "policy/logprob_gap",
+    "policy/entropy",
+    "policy/clip_fraction",
+    "policy/importance_weight",
+    "policy/kl",
+    "policy/vocabulary_entropy",
+)
 
 
 @dataclass(frozen=True)
 class LearnerSettings:
-    model_dir: str
+    policy: ModelSettings
     device: str = "cpu"
     temperature: float = 1.0
     loss: LossSettings = field(default_factory=LossSettings)
-    lr: float = 1e-6
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.01
     max_grad_norm: float = 1.0
-    shards: int = -1
-    reshard_after_forward: bool = True
     gradient_checkpointing: bool = True
+    update_epochs: int = 1
+    forward_batch_size: int = 1
+    reference: ModelSettings | None = None
+    """Needed for a KL term."""
 
 
 class Learner:
     """Needs the default process group, and on a GPU the current device, to be set."""
 
     def __init__(self, settings: LearnerSettings) -> None:
-        self._settings = settings
-        self._device = torch.device(settings.device)
-        self.model = _sharded_model(settings)
+        assert (settings.reference is not None) == (settings.loss.kl_coefficient > 0)
+        self._settings, self._device = settings, torch.device(settings.device)
+        self.model = sharded_model(
+            settings.policy, settings.device, trained=True, checkpointing=settings.gradient_checkpointing
+        )
+        self._reference = settings.reference and sharded_model(
+            settings.reference, settings.device, trained=False, checkpointing=False
+        )
         self._optimizer = torch.optim.AdamW(
-            self.model.parameters(), settings.lr, settings.betas, weight_decay=settings.weight_decay, fused=True
+            self.model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
 
-    def step(self, micro_batches: Iterable[Sequence[Sample]]) -> dict[str, float]:
-        """One update. Ranks need equally many micro-batches; empty ones make up the number."""
-        metrics = self.accumulate(micro_batches)
-        norm = 0.0
+    def step(self, mini_batches: Sequence[MiniBatch], lr: float) -> dict[str, float]:
+        """One update for each mini-batch in each epoch."""
+        self._optimizer.param_groups[0]["lr"] = lr
+        scored = self.score(mini_batches)
+        updates = [self._update(mini_batch) for _ in range(self._settings.update_epochs) for mini_batch in scored]
+        tokens = [update["policy/trained_tokens"] for update in updates]
+        weights = tokens if any(tokens) else None
+        metrics = {name: fmean((update[name] for update in updates), weights) for name in updates[0]}
+        return metrics | {
+            "policy/trained_tokens": sum(tokens[: len(scored)]),
+            "policy/updated": sum(update["policy/updated"] for update in updates),
+            "policy/lr": lr,
+        }
+
+    def score(self, mini_batches: Sequence[MiniBatch]) -> Sequence[MiniBatch]:
+        """Adds the reference's logprobs to the samples, and the policy's where an update would change them first."""
+        if self._reference:
+            mini_batches = [self._scored(batch, "reference_logprobs", self._reference) for batch in mini_batches]
+        if self._settings.loss.clip_reference == "learner":
+            # The first update's own pass is still the learner at the start of the step.
+            own = int(self._settings.update_epochs == 1)
+            later = [self._scored(batch, "start_logprobs", self.model) for batch in mini_batches[own:]]
+            mini_batches = [*mini_batches[:own], *later]
+        return mini_batches
+
+    def _scored(self, mini_batch: MiniBatch, name: str, model: Any) -> MiniBatch:
+        samples, size = [sample for batch in mini_batch for sample in batch], self._settings.forward_batch_size
+        most = torch.tensor(len(samples), device=self._device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        scored: list[Sample] = []
+        for start in range(0, int(most), size):
+            part = samples[start : start + size]
+            scores = self._forward(model, part).split([sample.targets for sample in part])
+            scored += [replace(s, **cast(Any, {name: score})) for s, score in zip(part, scores, strict=True)]
+        remaining = iter(scored)
+        return [list(islice(remaining, len(batch))) for batch in mini_batch]
+
+    @torch.no_grad()
+    def _forward(self, model: Any, samples: Sequence[Sample]) -> Tensor:
+        batch, temperature = pack(samples, self._device), self._settings.temperature
+        logits = target_logits(model, batch)
+        for module in model.modules():  # gathered weights are kept for a backward pass, and none comes
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        if model is self._reference:
+            return over_vocabulary(logits, batch, temperature, entropy=False)[0].cpu()
+        return as_sampled(logits, batch, temperature)[0].cpu()
+
+    def _update(self, mini_batch: MiniBatch) -> dict[str, float]:
+        metrics, norm = self.accumulate(mini_batch), 0.0
         if metrics["policy/trained_tokens"]:
             sharded_norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._settings.max_grad_norm)
             norm = cast(DTensor, sharded_norm).full_tensor().item()
@@ -63,31 +127,43 @@ class Learner:
         self._optimizer.zero_grad()
         return metrics | {"policy/grad_norm": norm, "policy/updated": float(updated)}
 
-    def accumulate(self, micro_batches: Iterable[Sequence[Sample]]) -> dict[str, float]:
-        """Adds the gradient of the whole batch's loss to the parameters."""
-        sums = torch.zeros(2 + len(_TOKEN_METRICS), dtype=torch.float64, device=self._device)
-        for samples in micro_batches:
-            batch = pack(samples, self._device)
-            logprobs, entropy = target_logprobs(self.model, batch, self._settings.temperature)
-            # With one update per batch, this pass is itself the learner at the start of the step.
-            start = logprobs.detach()
-            token = clipped_loss(logprobs, start, batch.sampler_logprobs, batch.advantages, self._settings.loss)
-            loss = (token.loss * batch.weights).sum()
+    def accumulate(self, mini_batch: MiniBatch) -> dict[str, float]:
+        """Adds the gradient of a scored mini-batch's loss to the parameters."""
+        sums = torch.zeros(len(_SUMS) + len(_MEANS), dtype=torch.float64, device=self._device)
+        for samples in mini_batch:
+            loss, *terms = self._loss(pack(samples, self._device))
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want the sum
-            gap = (start - batch.sampler_logprobs).abs()
-            terms = (loss.detach(), torch.ones_like(start), gap, entropy, token.clipped, token.importance)
-            sums += torch.stack([term.sum(dtype=torch.float64) for term in terms])
+            sums += torch.stack([term.detach().sum(dtype=torch.float64) for term in (loss, *terms)])
         dist.all_reduce(sums)
         total_loss, tokens, *totals = sums.tolist()
-        means = {name: total / max(tokens, 1) for name, total in zip(_TOKEN_METRICS, totals, strict=True)}
+        means = {name: total / max(tokens, 1) for name, total in zip(_MEANS, totals, strict=True)}
+        if not self._reference:
+            del means["policy/kl"]
+        if not self._settings.loss.entropy_coefficient:
+            del means["policy/vocabulary_entropy"]
         return {"policy/loss": total_loss, "policy/trained_tokens": tokens, **means}
 
-    @torch.no_grad()
+    def _loss(self, batch: PackedBatch) -> tuple[Tensor, ...]:
+        """The terms of `_SUMS` and `_MEANS`."""
+        settings, temperature = self._settings.loss, self._settings.temperature
+        logits = target_logits(self.model, batch)
+        logprobs, entropy = as_sampled(logits, batch, temperature)
+        start = logprobs.detach() if batch.start_logprobs is None else batch.start_logprobs
+        token = clipped_loss(logprobs, start, batch.sampler_logprobs, batch.advantages, settings)
+        loss = token.loss * batch.weights
+        divergence = whole_entropy = torch.zeros_like(start)
+        if settings.kl_coefficient or settings.entropy_coefficient:
+            whole, whole_entropy = over_vocabulary(logits, batch, temperature, bool(settings.entropy_coefficient))
+            if batch.reference_logprobs is not None:
+                divergence = k3_divergence(whole, batch.reference_logprobs)
+            loss = loss + settings.kl_coefficient * divergence * batch.kl_weights
+            loss = loss - settings.entropy_coefficient * whole_entropy * batch.entropy_weights
+        gap, count = (start - batch.sampler_logprobs).abs(), torch.ones_like(start)
+        return loss.sum(), count, gap, entropy, token.clipped, token.importance, divergence, whole_entropy
+
     def logprobs(self, samples: Sequence[Sample]) -> list[float]:
         """Of every sampled token, in order."""
-        logprobs, _ = target_logprobs(self.model, pack(samples, self._device), self._settings.temperature)
-        self.model.reshard()  # the root keeps its gathered weights for a backward pass, and none comes
-        return logprobs.tolist()
+        return self._forward(self.model, samples).tolist()
 
     def export(self, folder: Path) -> None:
         """Rank 0 writes the fp32 master weights in Hugging Face format."""
@@ -101,30 +177,3 @@ class Learner:
             # FSDP renames the model's class, and `save_pretrained` records that name.
             self.model.config.architectures = [type(self.model).__name__.removeprefix("FSDP")]
             self.model.config.save_pretrained(folder)
-
-
-def _sharded_model(settings: LearnerSettings) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_pretrained(
-        settings.model_dir, dtype=torch.float32, attn_implementation=PACKED_ATTENTION
-    )
-    # The engine samples without dropout. Only the layers' own flag is set, since it gates checkpointing.
-    model.eval()
-    layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
-    if settings.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        for layer in layers:
-            layer.training = True
-
-    ranks = dist.get_world_size()
-    if settings.shards in (-1, ranks):
-        mesh = init_device_mesh(settings.device, (ranks,))
-    else:
-        shape = (ranks // settings.shards, settings.shards)
-        mesh = init_device_mesh(settings.device, shape, mesh_dim_names=("replicate", "shard"))
-    compute_dtype = torch.bfloat16 if settings.device == "cuda" else torch.float32
-    precision = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
-    for layer in layers:
-        fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=settings.reshard_after_forward)
-    # The embedding and the head both fall to the root's group, which keeps them one parameter where they are tied.
-    fully_shard(model, mesh=mesh, mp_policy=precision)
-    return model

@@ -22,6 +22,15 @@ class Sample:
     branches: list[Branch]
     advantage: float
     token_weight: float
+    kl_weight: float = 0.0
+    entropy_weight: float = 0.0
+    start_logprobs: Tensor | None = None
+    """The policy's at the start of the step, where an update has changed it since."""
+    reference_logprobs: Tensor | None = None
+
+    @property
+    def targets(self) -> int:
+        return sum(len(turn.reply.token_ids) for branch in self.branches for turn in branch)
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,11 @@ class PackedBatch:
     kept_ids: Tensor | None  # [targets, widest set], padded with NOT_KEPT
     sampler_logprobs: Tensor  # [targets]
     advantages: Tensor  # [targets]
-    weights: Tensor  # [targets]
+    weights: Tensor  # [targets], as are the rest
+    kl_weights: Tensor
+    entropy_weights: Tensor
+    start_logprobs: Tensor | None
+    reference_logprobs: Tensor | None
 
 
 def pack(samples: Sequence[Sample], device: torch.device) -> PackedBatch:
@@ -44,8 +57,6 @@ def pack(samples: Sequence[Sample], device: torch.device) -> PackedBatch:
     sources: list[int] = []
     kept: list[list[int]] = []
     logprobs: list[float] = []
-    advantages: list[float] = []
-    weights: list[float] = []
     for sample in samples:
         for branch in sample.branches:
             start = len(tokens)
@@ -57,8 +68,6 @@ def pack(samples: Sequence[Sample], device: torch.device) -> PackedBatch:
                 tokens += turn.reply.token_ids
                 kept += turn.reply.kept or []
                 logprobs += turn.reply.logprobs
-                advantages += [sample.advantage] * count
-                weights += [sample.token_weight] * count
             lengths.append(len(tokens) - start)
     if not tokens:
         tokens, lengths = [0], [1]
@@ -71,6 +80,14 @@ def pack(samples: Sequence[Sample], device: torch.device) -> PackedBatch:
     def floats(values: list[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
+    def for_each_target(values: list[float]) -> Tensor:
+        return floats(values).repeat_interleave(integers([sample.targets for sample in samples]))
+
+    def joined(scores: list[Tensor | None]) -> Tensor | None:
+        known = [tensor for tensor in scores if tensor is not None]
+        assert len(known) in (0, len(scores)), "every sample is scored, or none"
+        return torch.cat(known).to(device) if known else None
+
     input_ids, source_positions = integers(tokens), integers(sources)
     return PackedBatch(
         input_ids=input_ids,
@@ -80,6 +97,10 @@ def pack(samples: Sequence[Sample], device: torch.device) -> PackedBatch:
         target_ids=input_ids[source_positions + 1],
         kept_ids=integers([ids + [NOT_KEPT] * (width - len(ids)) for ids in kept]) if kept else None,
         sampler_logprobs=floats(logprobs),
-        advantages=floats(advantages),
-        weights=floats(weights),
+        advantages=for_each_target([sample.advantage for sample in samples]),
+        weights=for_each_target([sample.token_weight for sample in samples]),
+        kl_weights=for_each_target([sample.kl_weight for sample in samples]),
+        entropy_weights=for_each_target([sample.entropy_weight for sample in samples]),
+        start_logprobs=joined([sample.start_logprobs for sample in samples]),
+        reference_logprobs=joined([sample.reference_logprobs for sample in samples]),
     )

@@ -3,7 +3,7 @@
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
@@ -23,12 +23,14 @@ class Failure:
     """The endpoint, an engine or the sandbox provider failed, not the model."""
     time_limit_sec: float | None = None
     """Set where the failure is the agent's running out of time."""
+    out_of_budget: bool = False
+    """The model used up its context or another allowance, so the episode is never retried."""
+    permanent: bool = False
+    """Another attempt would fail too, so it is retried only if `include_exceptions` lists it."""
 
     @classmethod
-    def of(
-        cls, error: BaseException, *, infrastructure: bool = False, time_limit_sec: float | None = None
-    ) -> "Failure":
-        return cls(tuple(base.__name__ for base in type(error).__mro__), str(error), infrastructure, time_limit_sec)
+    def of(cls, error: BaseException, **fields: Any) -> "Failure":
+        return cls(tuple(base.__name__ for base in type(error).__mro__), str(error), **fields)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Whether an episode's ending is passed through, scored zero or masked. Our faults are never the model's."""
 
 import math
+from dataclasses import replace
 
-from skyrl_core.config.schema import Harbor
+from skyrl_core.config.terminal_bench import Harbor
 from skyrl_core.rollout.environment import Failure, Outcome
 from skyrl_core.trajectory import Branch, Episode, Treatment
 
@@ -30,11 +31,15 @@ def judge(outcome: Outcome, branches: list[Branch], rules: Harbor, *, gateway_fa
 
 
 def _treatment(failure: Failure, rules: Harbor, gateway_fault: bool, held_sec: float) -> Treatment:
-    if not rules.enable_error_classification:
+    ours = gateway_fault or failure.infrastructure
+    if failure.time_limit_sec is not None and (ours or held_sec > _MOST_HELD_SHARE * failure.time_limit_sec):
         return "mask"
-    if failure.time_limit_sec is not None and (
-        gateway_fault or failure.infrastructure or held_sec > _MOST_HELD_SHARE * failure.time_limit_sec
-    ):
+    return listed_treatment(replace(failure, infrastructure=ours), rules)
+
+
+def listed_treatment(failure: Failure, rules: Harbor) -> Treatment:
+    """What the config says of this error."""
+    if not rules.enable_error_classification:
         return "mask"
     listed: dict[Treatment, list[str]] = {
         "passthrough": rules.passthrough_exceptions,
@@ -45,11 +50,11 @@ def _treatment(failure: Failure, rules: Harbor, gateway_fault: bool, held_sec: f
         for treatment, names in listed.items():
             if name in names:
                 return treatment
-    return "mask" if failure.infrastructure or gateway_fault else rules.default_error_treatment
+    return "mask" if failure.infrastructure else rules.default_error_treatment
 
 
 def judge_group(episodes: list[Episode], rules: Harbor) -> list[Episode]:
     """Without error classification, one error masks its whole group."""
     if rules.enable_error_classification or not any(episode.error for episode in episodes):
         return episodes
-    return [Episode(episode.branches, None, "mask", episode.error) for episode in episodes]
+    return [replace(episode, reward=None, treatment="mask") for episode in episodes]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, median
 
 from skyrl_core.trajectory import GroupSummary
 
@@ -24,6 +24,26 @@ def reward_metrics(groups: Sequence[GroupSummary]) -> dict[str, float]:
 
 def evaluation_metrics(groups: Sequence[GroupSummary]) -> dict[str, float]:
     return _scores(groups, "eval", "avg_reward") | {"eval/tasks": len(groups)}
+
+
+def error_counts(group: GroupSummary) -> Counter[str]:
+    """Every attempt that ended in an error, by its class and what became of it."""
+    final = [f"{episode.error}/{episode.treatment}" for episode in group.episodes if episode.error]
+    earlier = [f"{error}/retried" for episode in group.episodes for error in episode.retried]
+    treatments = [f"treatments/{episode.treatment}" for episode in group.episodes]
+    return Counter([*(f"errors/{name}" for name in final + earlier), *treatments])
+
+
+def engine_metrics(engines: Sequence[dict[str, float]]) -> dict[str, float]:
+    """The highest peak, the median of the medians, and the sum of anything else."""
+    metrics = {}
+    for name in {name for engine in engines for name in engine}:
+        values = [engine[name] for engine in engines if name in engine]
+        combined = (
+            max(values) if name.endswith("_peak") else median(values) if name.endswith("_median") else sum(values)
+        )
+        metrics[f"engines/{name}"] = combined
+    return metrics
 
 
 def staleness_metrics(groups: Sequence[GroupSummary], version: int) -> dict[str, float]:

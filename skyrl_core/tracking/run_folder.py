@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import yaml
 
-from skyrl_core.config.schema import Config, user_path
+from skyrl_core.config.base import user_path
+from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
 from skyrl_core.trajectory import GroupSummary
 
@@ -79,10 +80,12 @@ class RunFolder:
         self._append("groups.jsonl", record)
 
     def record_end(self, status: Status, step: int, reason: str) -> None:
-        summary = {"format_version": FORMAT_VERSION, "status": status, "step": step, "reason": reason}
-        partial = self.path / ".summary.json.partial"
-        partial.write_text(json.dumps(summary, indent=2) + "\n")
-        partial.replace(self.path / "summary.json")
+        self.write_json("summary.json", {"status": status, "step": step, "reason": reason})
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        partial = self.path / f".{name}.partial"
+        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+        partial.replace(self.path / name)
 
     def _append(self, name: str, record: dict[str, Any]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:

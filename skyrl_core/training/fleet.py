@@ -1,10 +1,12 @@
 """The actors of a run: placing them, calling them within a deadline, and ending them."""
 
 import asyncio
+import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,14 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError
 from skyrl_core.inference.engine import Engine, EngineSettings
+from skyrl_core.inference.remote import RemoteEngine
 from skyrl_core.process import stop_phoning_home
 from skyrl_core.training.layout import Layout
 from skyrl_core.training.model_source import ModelSource
 from skyrl_core.training.rank_actor import RankActor
 from skyrl_core.training.worker_actor import WorkerActor
+
+logger = logging.getLogger(__name__)
 
 # Ray's default of 1,000 calls would be a hidden cap on trials, and would queue a sync behind them.
 _UNLIMITED_CALLS = 1_000_000
@@ -42,7 +47,7 @@ class EngineActor(Engine):
 
 class Fleet:
     def __init__(self, config: Config, model: ModelSource, layout: Layout, run_dir: Path) -> None:
-        self._config, self._model, self._layout, self._run_dir = config, model, layout, run_dir
+        self._config, self._model, self.layout, self._run_dir = config, model, layout, run_dir
         self._names: dict[Any, str] = {}
         self._placement_groups: list[Any] = []
         self.ranks: list[Any] = []
@@ -56,15 +61,23 @@ class Fleet:
             for index, worker in enumerate(self.workers)
         ]
         await asyncio.gather(self._load_models(), *workers)
+        if self._config.generator.enable_http_endpoint:
+            file = self._run_dir / "endpoint.json"
+            url = await self.call(self.workers[0], "open_endpoint", not self.layout.single_node, file)
+            logger.info("The policy is served at %s, with the key in %s", url, file)
 
     async def _load_models(self) -> None:
-        host, port = await self.call(self.ranks[0], "open_rendezvous")
-        if self._layout.shares_gpus:
+        if self.layout.shares_gpus:
             # vLLM sizes its cache by watching the GPU's free memory, which a loading learner would disturb.
-            await self.call_all(self.ranks, "start", host, port)
-            await self.call_all(self.engines, "start")
+            await self._start_ranks()
+            devices = batched(await self.call_all(self.ranks, "visible_gpu"), self.layout.engine_size)
+            await asyncio.gather(*(self.call(engine, "start", list(next(devices))) for engine in self.engines))
         else:
-            await asyncio.gather(self.call_all(self.ranks, "start", host, port), self.call_all(self.engines, "start"))
+            await asyncio.gather(self._start_ranks(), self.call_all(self.engines, "start"))
+
+    async def _start_ranks(self) -> None:
+        if self.ranks:
+            await self.call_all(self.ranks, "start", *await self.call(self.ranks[0], "open_rendezvous"))
 
     async def call(self, actor: Any, method: str, *arguments: Any) -> Any:
         """A failure names the actor and its log."""
@@ -106,33 +119,39 @@ class Fleet:
             ray.util.remove_placement_group(group)
 
     async def _place(self) -> None:
-        config, layout = self._config, self._layout
-        nodes, per_node = config.trainer.placement.policy_num_nodes, config.trainer.placement.policy_num_gpus_per_node
-        engines, gpus = config.generator.num_inference_engines, int(layout.device == "cuda")
+        config, layout = self._config, self.layout
+        per_node, gpus = config.trainer.placement.policy_num_gpus_per_node, int(layout.device == "cuda")
         # Ranks are placed first and a node at a time, so that a shard group stays within a node.
-        bundle = {"CPU": _TOKEN_CPU, "GPU": gpus} if gpus else {"CPU": _TOKEN_CPU}
         places = []
-        for _ in range(nodes):
-            places += await self._reserve([bundle] * per_node, "STRICT_PACK")
-        engine_places = places if layout.shares_gpus else await self._reserve([bundle] * engines, "SPREAD")
-        share = gpus / 2 if layout.shares_gpus else gpus
-
+        for _ in range(layout.ranks // per_node):
+            places += await self._reserve([_bundle(gpus)] * per_node, "STRICT_PACK")
         for rank, place in enumerate(places):
-            options = {"scheduling_strategy": place, "num_gpus": share}
+            options = {"scheduling_strategy": place, "num_gpus": gpus}
             arguments = (config, self._model, layout, rank)
             self.ranks.append(self._spawn(RankActor, f"learner-{rank}", per_node, arguments, options))
-        for index in range(engines):
-            options = {
-                "scheduling_strategy": engine_places[index],
-                "num_gpus": share,
-                "max_concurrency": _UNLIMITED_CALLS,
-            }
-            self.engines.append(
-                self._spawn(EngineActor, f"engine-{index}", engines, (self._engine_settings(),), options)
-            )
+        await self._place_engines(places)
         for index in range(config.rollout_workers):
             options = {"scheduling_strategy": "SPREAD", "max_concurrency": _UNLIMITED_CALLS}
             self.workers.append(self._spawn(WorkerActor, f"rollout-{index}", layout.cpus_per_node, (), options))
+
+    async def _place_engines(self, rank_places: list[Any]) -> None:
+        generator, layout = self._config.generator, self.layout
+        count, size, gpus = generator.num_inference_engines, layout.engine_size, 0
+        if not generator.run_engines_locally:
+            places = ["SPREAD"] * count
+        elif layout.shares_gpus:
+            places = rank_places[::size]  # Ray gives these GPUs to the ranks, which pass them on
+        else:
+            gpus = size if layout.device == "cuda" else 0
+            places = await self._reserve([_bundle(gpus)] * count, "SPREAD")  # a bundle never spans nodes
+        settings = engine_settings(self._config, self._model, layout)
+        for index, place in enumerate(places[:count]):
+            options = {"scheduling_strategy": place, "num_gpus": gpus, "max_concurrency": _UNLIMITED_CALLS}
+            kind: type = EngineActor
+            arguments: tuple = (settings,)
+            if not generator.run_engines_locally:
+                kind, arguments = RemoteEngine, (settings, generator.remote_inference_engine_urls[index])
+            self.engines.append(self._spawn(kind, f"engine-{index}", count * size, arguments, options))
 
     async def _reserve(self, bundles: list[dict[str, float]], strategy: str) -> list[Any]:
         group = ray.util.placement_group(bundles, strategy)
@@ -147,6 +166,7 @@ class Fleet:
             "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),  # for a user's own environment
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # vLLM looks for ninja there
             "TOKENIZERS_PARALLELISM": "false",
+            "PYTHONUTF8": "1",  # Harbor reads tasks in the locale's encoding
             # Ray would give an actor uvloop, which has aborted under the churn of sandboxes' sockets.
             "RAY_USE_UVLOOP": "0",
             # litellm's own cap is 500 connections.
@@ -155,13 +175,13 @@ class Fleet:
             # The gateway is on loopback, and a proxy could not reach it.
             "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
         }
-        if self._layout.single_node and kind is not WorkerActor:
+        if self.layout.single_node and kind in (RankActor, EngineActor):
             # torch asks the name server about loopback's IPv6 form, for a log line. These actors need no DNS.
             variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
-        if self._layout.device == "cpu":
+        if self.layout.device == "cpu":
             # Learner and engines take turns on the same cores, where threads that spin would starve the other.
             variables |= {
-                "OMP_NUM_THREADS": str(max(1, self._layout.cpus_per_node // peers)),
+                "OMP_NUM_THREADS": str(max(1, self.layout.cpus_per_node // peers)),
                 "OMP_WAIT_POLICY": "PASSIVE",
             }
         remote = ray.remote(kind).options(num_cpus=0, runtime_env={"env_vars": variables}, **options)
@@ -172,20 +192,27 @@ class Fleet:
     def _log_file(self, name: str) -> Path:
         return self._run_dir / "logs" / f"{name}.log"
 
-    def _engine_settings(self) -> EngineSettings:
-        generator = self._config.generator
-        arguments = generator.model_dump(include=_PASSED_TO_VLLM)
-        arguments["kv_cache_memory_bytes"] = self._layout.kv_cache_bytes
-        return EngineSettings(
-            model_dir=self._model.folder,
-            device=self._layout.device,
-            dtype=self._layout.engine_dtype,
-            transport=self._layout.transport,
-            context_window=self._model.context_window,
-            records_kept_sets=generator.sampling_params.sampling.records_kept_sets,
-            stop_token_ids=self._model.stop_token_ids,
-            vllm_arguments=arguments,
-        )
+
+def _bundle(gpus: int) -> dict[str, float]:
+    return {"CPU": _TOKEN_CPU, "GPU": gpus} if gpus else {"CPU": _TOKEN_CPU}
+
+
+def engine_settings(config: Config, model: ModelSource, layout: Layout) -> EngineSettings:
+    generator = config.generator
+    arguments = generator.model_dump(include=_PASSED_TO_VLLM) | (generator.engine_init_kwargs.model_extra or {})
+    return EngineSettings(
+        model_dir=model.folder,
+        device=layout.device,
+        dtype=layout.engine_dtype,
+        transport=layout.transport,
+        context_window=model.context_window,
+        records_kept_sets=generator.sampling_params.sampling.records_kept_sets,
+        stop_token_ids=model.stop_token_ids,
+        vllm_arguments=arguments
+        | {"kv_cache_memory_bytes": layout.kv_cache_bytes, "hf_overrides": model.config_overrides},
+        size=layout.engine_size,
+        exports_to_ray=generator.enable_ray_prometheus_stats,
+    )
 
 
 async def within[T](config: Config, limit: str, what: str, work: Awaitable[T]) -> T:

@@ -2,63 +2,83 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import signal
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from skyrl_core.config.notices import notices
 from skyrl_core.config.schema import Config
-from skyrl_core.config.support import notices
 from skyrl_core.errors import RunError, UserError, first_cause
 from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
 from skyrl_core.rollout.environment import environment_class
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder, Status
-from skyrl_core.training.layout import plan_layout
-from skyrl_core.training.model_source import find_model
+from skyrl_core.training.layout import Layout, is_loopback, plan_layout
+from skyrl_core.training.model_source import ModelSource, find_model
 from skyrl_core.training.ray_cluster import cluster_nodes, ray_cluster
-
-if TYPE_CHECKING:
-    from skyrl_core.training.loop import TrainingLoop
+from skyrl_core.trajectory import Task
 
 logger = logging.getLogger(__name__)
 
 
-def run_job(config: Config) -> Status:
-    """Raises `UserError` if the run cannot start. Once it has started, its end is in `summary.json`."""
+class _Work(Protocol):
+    step: int
+
+    async def run(self) -> str: ...
+
+
+def load_tasks(config: Config, *, trains: bool = True) -> tuple[list[Task], list[Task]]:
+    """For training and for validation. An evaluation without validation tasks plays the training tasks."""
     stop_phoning_home()
-    environment = environment_class(config)
+    environment, trainer = environment_class(config), config.trainer
     try:
-        folder = RunFolder(config)
+        if not trains:
+            return [], environment.load_tasks(config, "val") or environment.load_tasks(config, "train")
         train_tasks, val_tasks = environment.load_tasks(config, "train"), environment.load_tasks(config, "val")
     except OSError as error:
         raise UserError(str(error)) from None
-    trainer = config.trainer
     if len(train_tasks) * trainer.epochs < trainer.train_batch_size:
         raise UserError(
             f"{len(train_tasks)} task(s) over trainer.epochs={trainer.epochs} cannot fill one batch of "
             f"trainer.train_batch_size={trainer.train_batch_size}"
         )
-    with Progress(trainer.log_level) as progress:
+    return train_tasks, val_tasks
+
+
+def run_job(config: Config, *, trains: bool = True) -> Status:
+    """Raises `UserError` if the run cannot start. Once it has started, its end is in `summary.json`."""
+    try:
+        folder = RunFolder(config)
+    except OSError as error:
+        raise UserError(str(error)) from None
+    if trains:
+        _check_servers_can_reach_us(config)
+    train_tasks, val_tasks = load_tasks(config, trains=trains)
+    with Progress(config.trainer.log_level) as progress:
         model = find_model(config)
         progress.phase = "starting Ray"
         with ray_cluster() as ray_logs:
-            from skyrl_core.training.loop import TrainingLoop  # imports Ray, which must be set up first
+            # These import Ray, which must be set up first.
+            from skyrl_core.training.evaluation import Evaluation
+            from skyrl_core.training.fleet import Fleet
+            from skyrl_core.training.loop import TrainingLoop
 
-            layout = plan_layout(config, cluster_nodes([model.folder]), model)
+            nodes = cluster_nodes([source.folder for source in (model, model.reference) if source])
+            layout = plan_layout(config, nodes, model, trains=trains)
             folder.create()
             progress.log_to(folder.logs)
             logger.info("Run folder: %s", folder.path)
-            logger.info(
-                f"{trainer.policy.model.path} on {layout.device}: {config.learner_ranks} learner rank(s), "
-                f"{config.generator.num_inference_engines} {layout.engine_dtype} engine(s), "
-                f"sync over {layout.transport}, {len(train_tasks)} training and {len(val_tasks)} validation tasks"
+            _announce(config, model, layout, len(train_tasks), len(val_tasks))
+            fleet = Fleet(config, model, layout, folder.path)
+            work: _Work = (
+                TrainingLoop(config, model, fleet, train_tasks, val_tasks, folder, progress)
+                if trains
+                else Evaluation(config, fleet, val_tasks, folder, progress)
             )
-            for notice in notices(config, on_cpu=layout.device == "cpu", validates=bool(val_tasks)):
-                logger.warning(notice)
-            loop = TrainingLoop(config, model, layout, train_tasks, val_tasks, folder, progress)
-            status, reason = asyncio.run(_run_to_end(loop))
-            folder.record_end(status, loop.step, reason)
+            status, reason = asyncio.run(_run_to_end(work))
+            folder.record_end(status, work.step, reason)
             if status == "failed" and ray_logs:
                 with suppress(OSError):  # Ray may rotate a log as we copy it
                     shutil.copytree(ray_logs, folder.logs / "ray", dirs_exist_ok=True)
@@ -66,8 +86,32 @@ def run_job(config: Config) -> Status:
     return status
 
 
-async def _run_to_end(loop: "TrainingLoop") -> tuple[Status, str]:
-    work = asyncio.create_task(loop.run())
+def _check_servers_can_reach_us(config: Config) -> None:
+    addresses = [] if config.generator.run_engines_locally else config.generator.remote_inference_engine_urls
+    if not os.environ.get("RAY_ADDRESS") and not all(map(is_loopback, addresses)):
+        raise UserError(
+            "vLLM servers on other hosts must reach the learner for its weights, and a private Ray stays on loopback. "
+            "Start Ray on the learner's node(s), and set RAY_ADDRESS."
+        )
+
+
+def _announce(config: Config, model: ModelSource, layout: Layout, train_tasks: int, val_tasks: int) -> None:
+    where = f"{config.trainer.policy.model.path} on {layout.device}"
+    engines = f"{config.generator.num_inference_engines} {layout.engine_dtype} engine(s)"
+    if layout.ranks:
+        tasks = f"{train_tasks} training and {val_tasks} validation tasks"
+        logger.info(f"{where}: {layout.ranks} learner rank(s), {engines}, sync over {layout.transport}, {tasks}")
+        for notice in notices(config, on_cpu=layout.device == "cpu", validates=bool(val_tasks)):
+            logger.warning(notice)
+    else:
+        logger.info(f"{where}: {engines}, {val_tasks} tasks x {config.generator.eval_n_samples_per_prompt} episodes")
+    variables = config.terminal_bench_config.harbor.template_variables
+    if unread := [name for name in variables if name not in model.chat_template]:
+        logger.warning("No effect (the chat template does not read it): %s", ", ".join(unread))
+
+
+async def _run_to_end(job: _Work) -> tuple[Status, str]:
+    work = asyncio.create_task(job.run())
     received: list[signal.Signals] = []
 
     def stop(number: signal.Signals) -> None:
@@ -85,7 +129,4 @@ async def _run_to_end(loop: "TrainingLoop") -> tuple[Status, str]:
         logging.getLogger().error("The run failed", exc_info=error)  # the traceback goes to logs/driver.log only
         error = first_cause(error)
         return "failed", str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
-    planned = loop.rollouts.ledger.total_steps
-    if loop.step < planned:
-        return "completed", f"the tasks ran out after {loop.step} of {planned} steps, because groups were dropped"
-    return "completed", f"trained all {planned} steps"
+    return "completed", work.result()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skyrl_core.config.schema import Config
+from skyrl_core.config.trainer import Fsdp
 from skyrl_core.errors import UserError
 from skyrl_core.training.model_source import ModelSource
 
@@ -30,99 +31,167 @@ class Layout:
     engine_dtype: str
     transport: str
     shares_gpus: bool
-    """Engine i sits on the GPU of rank i."""
+    """The engines sit on the ranks' GPUs, in order."""
     single_node: bool
     cpus_per_node: int
     kv_cache_bytes: int | None
+    ranks: int
+    """0 where nothing is trained."""
+    engine_size: int
+    """An engine's tensor-parallel processes."""
 
 
-def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource) -> Layout:
+def local_engine_gpus(config: Config) -> int:
+    generator = config.generator
+    engines = generator.num_inference_engines if generator.run_engines_locally else 0
+    return engines * generator.inference_engine_tensor_parallel_size
+
+
+def describe_layout(config: Config) -> list[str]:
+    """What the config asks of a cluster whose nodes are like the learner's."""
+    placement, generator, ranks = config.trainer.placement, config.generator, config.learner_ranks
+    per_node, size = placement.policy_num_gpus_per_node, generator.inference_engine_tensor_parallel_size
+    shards, engine_gpus = _shards(config, config.trainer.policy.fsdp_config), local_engine_gpus(config)
+    lines = [
+        f"Learner: {ranks} rank(s) on {placement.policy_num_nodes} node(s), as {ranks // shards} replica(s) x {shards} "
+        f"shard(s), {'with a' if config.uses_reference else 'without a'} reference model",
+        f"Engines: {generator.num_inference_engines} x {size} GPU(s)" + ("" if engine_gpus else ", on running servers"),
+    ]
+    if placement.colocate_all:
+        _check_sharing(config)
+        return [*lines, f"Total: {ranks} GPU(s), shared, on {placement.policy_num_nodes} node(s) of {per_node}"]
+    node_size = max(per_node, size) if engine_gpus else per_node
+    nodes = placement.policy_num_nodes + -(-engine_gpus // (node_size // size * size or 1))
+    if ranks == engine_gpus == 1:
+        lines.append("On a machine with one GPU, the two share it")
+    return [*lines, f"Total: {ranks} + {engine_gpus} = {ranks + engine_gpus} GPUs, on {nodes} node(s) of {node_size}"]
+
+
+def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, *, trains: bool = True) -> Layout:
     placement, generator = config.trainer.placement, config.generator
-    if placement.policy_num_nodes > len(nodes):
+    if trains and placement.policy_num_nodes > len(nodes):
         raise UserError(
             f"The layout does not fit: trainer.placement.policy_num_nodes is {placement.policy_num_nodes}, and the "
             f"cluster has {len(nodes)} node(s). To use more, start Ray on them and set RAY_ADDRESS."
         )
-    gpus = sum(node.gpus for node in nodes)
+    gpus, local = sum(node.gpus for node in nodes), generator.run_engines_locally
     dtype = generator.model_dtype if generator.model_dtype != "auto" else "bfloat16" if gpus else "float32"
-    shares = bool(gpus) and (placement.colocate_all or gpus == 1)
+    shares = bool(gpus) and trains and local and (placement.colocate_all or gpus == 1)
     width = 4 if dtype == "float32" else 2
     cache = generator.engine_init_kwargs.kv_cache_memory_bytes
-    if gpus:
-        _check_gpus(config, nodes, shares)
-        _check_gpu_memory(config, nodes, shares, model.parameters, width)
-    else:
+    if not gpus:
         # vLLM refuses to start unless the cache holds one whole window.
         cache = cache or max(_CPU_KV_CACHE_BYTES, 2 * model.context_window * model.cached_numbers_per_token * width)
-        _check_memory(config, nodes, model.parameters, cache + model.parameters * width)
-    transport = generator.weight_sync_backend if gpus and not shares else "gloo"
-    cpus = max(1, min(node.cpus for node in nodes))
-    return Layout("cuda" if gpus else "cpu", dtype, transport, shares, len(nodes) == 1, cpus, cache)
+    layout = Layout(
+        device="cuda" if gpus else "cpu",
+        engine_dtype=dtype,
+        transport=generator.weight_sync_backend if gpus and not shares else "gloo",
+        shares_gpus=shares,
+        single_node=len(nodes) == 1 and (local or all(map(is_loopback, generator.remote_inference_engine_urls))),
+        cpus_per_node=max(1, min(node.cpus for node in nodes)),
+        kv_cache_bytes=cache,
+        ranks=config.learner_ranks if trains else 0,
+        engine_size=generator.inference_engine_tensor_parallel_size,
+    )
+    if gpus:
+        _check_gpus(config, nodes, layout)
+        _check_gpu_memory(config, nodes, layout, model, model.parameters * width / layout.engine_size)
+    else:
+        _check_memory(config, nodes, layout, model, (cache or 0) + model.parameters * width / layout.engine_size)
+    return layout
 
 
-def _check_gpus(config: Config, nodes: Sequence[Node], shares: bool) -> None:
-    placement, ranks, engines = config.trainer.placement, config.learner_ranks, config.generator.num_inference_engines
-    large_enough = sum(node.gpus >= placement.policy_num_gpus_per_node for node in nodes)
-    if large_enough < placement.policy_num_nodes:
+def is_loopback(address: str) -> bool:
+    return address.split("://")[-1].startswith(("127.", "localhost", "[::1]"))
+
+
+def _check_sharing(config: Config) -> None:
+    generator, per_node = config.generator, config.trainer.placement.policy_num_gpus_per_node
+    engines, size = generator.num_inference_engines, generator.inference_engine_tensor_parallel_size
+    if engines * size > config.learner_ranks or per_node % size:
         raise UserError(
-            f"The layout does not fit: trainer.placement asks for {placement.policy_num_nodes} node(s) with "
-            f"{placement.policy_num_gpus_per_node} GPUs, and the cluster has {large_enough}."
+            f"The layout does not fit: the engines share the learner's {config.learner_ranks} GPU(s), {per_node} to a "
+            f"node, which cannot be divided among generator.num_inference_engines={engines} with "
+            f"generator.inference_engine_tensor_parallel_size={size}."
         )
-    if shares and engines > ranks:
+
+
+def _check_gpus(config: Config, nodes: Sequence[Node], layout: Layout) -> None:
+    placement, free = config.trainer.placement, sorted((node.gpus for node in nodes), reverse=True)
+    if layout.ranks:
+        large_enough = sum(gpus >= placement.policy_num_gpus_per_node for gpus in free)
+        if large_enough < placement.policy_num_nodes:
+            raise UserError(
+                f"The layout does not fit: trainer.placement asks for {placement.policy_num_nodes} node(s) with "
+                f"{placement.policy_num_gpus_per_node} GPUs, and the cluster has {large_enough}."
+            )
+        for index in range(placement.policy_num_nodes):
+            free[index] -= placement.policy_num_gpus_per_node
+    if layout.shares_gpus:
+        return _check_sharing(config)
+    needed, gpus = layout.ranks + local_engine_gpus(config), sum(node.gpus for node in nodes)
+    engines, room = local_engine_gpus(config) // layout.engine_size, sum(left // layout.engine_size for left in free)
+    if engines > room:
+        within = f" An engine's {layout.engine_size} GPUs must be on one node." if needed <= gpus else ""
         raise UserError(
-            f"The layout does not fit: the engines share the learner's {ranks} GPU(s), one on each, and "
-            f"generator.num_inference_engines is {engines}."
-        )
-    gpus = sum(node.gpus for node in nodes)
-    if not shares and ranks + engines > gpus:
-        raise UserError(
-            f"The layout does not fit: {ranks} learner rank(s) and {engines} engine(s) need {ranks + engines} GPUs, "
-            f"and the cluster has {gpus}. Lower generator.num_inference_engines or trainer.placement."
+            f"The layout does not fit: {layout.ranks} learner rank(s) and {engines} engine(s) need {needed} GPUs, and "
+            f"the cluster has {gpus}.{within} Lower generator.num_inference_engines or trainer.placement."
         )
 
 
-def _shards(config: Config) -> int:
-    shards = config.trainer.policy.fsdp_config.fsdp_size
-    return config.learner_ranks if shards == -1 else shards
+def _shards(config: Config, fsdp: Fsdp) -> int:
+    return config.learner_ranks if fsdp.fsdp_size == -1 else min(fsdp.fsdp_size, config.learner_ranks)
 
 
-def _check_gpu_memory(config: Config, nodes: Sequence[Node], shares: bool, parameters: int, width: int) -> None:
+def _rank_bytes(config: Config, model: ModelSource, layout: Layout, *, offloaded: bool) -> float:
+    """A rank's weights and optimiser state that are offloaded, or those that are not."""
+    trainer = config.trainer
+    held = [(trainer.policy.fsdp_config, model.parameters * _LEARNER_BYTES_PER_PARAMETER)] if layout.ranks else []
+    if layout.ranks and config.uses_reference:
+        width = 2 if layout.device == "cuda" else 4
+        held.append((trainer.ref.fsdp_config, (model.reference or model).parameters * width))
+    return sum(size / _shards(config, fsdp) for fsdp, size in held if fsdp.cpu_offload == offloaded)
+
+
+def _check_gpu_memory(
+    config: Config, nodes: Sequence[Node], layout: Layout, model: ModelSource, weights: float
+) -> None:
     """Weights and optimiser state only: what passes can still run out of memory for activations."""
-    loading = config.trainer.placement.policy_num_gpus_per_node * parameters * 4
-    if loading > max(node.memory_bytes for node in nodes):
+    offloaded = config.trainer.placement.policy_num_gpus_per_node * _rank_bytes(config, model, layout, offloaded=True)
+    if offloaded > max(node.memory_bytes for node in nodes):
         raise UserError(
-            "The layout does not fit: each learner rank loads the whole model in fp32, which takes "
-            f"{loading / _GIB:.1f} GiB of a node's memory, and no node has that much."
+            f"The layout does not fit: cpu_offload takes {offloaded / _GIB:.1f} GiB of a node's memory, and no node "
+            "has that much. Shard over more nodes."
         )
     size = max((node.gpu_memory_bytes for node in nodes if node.gpu_memory_bytes), default=None)
     if size is None:
         return
     for_engine = size * config.generator.gpu_memory_utilization
-    if parameters * width > for_engine:
+    if local_engine_gpus(config) and weights > for_engine:
         raise UserError(
-            f"The layout does not fit: an engine's weights take {parameters * width / _GIB:.1f} GiB, and "
+            f"The layout does not fit: an engine's weights take {weights / _GIB:.1f} GiB of each of its GPUs, and "
             f"generator.gpu_memory_utilization gives it {for_engine / _GIB:.1f} GiB."
         )
-    if cache := config.generator.engine_init_kwargs.kv_cache_memory_bytes:
-        for_engine = parameters * width + cache
-    needed, left = parameters * _LEARNER_BYTES_PER_PARAMETER / _shards(config), size - for_engine * shares
+    if layout.kv_cache_bytes:
+        for_engine = weights + layout.kv_cache_bytes
+    needed, left = _rank_bytes(config, model, layout, offloaded=False), size - for_engine * layout.shares_gpus
     if needed > left:
         raise UserError(
             f"The layout does not fit: a learner rank needs at least {needed / _GIB:.1f} GiB, and its GPU has "
-            f"{left / _GIB:.1f} GiB for it. Shard over more GPUs, or on shared ones lower "
+            f"{left / _GIB:.1f} GiB for it. Shard over more GPUs, set cpu_offload, or on shared ones lower "
             "generator.gpu_memory_utilization."
         )
 
 
-def _check_memory(config: Config, nodes: Sequence[Node], parameters: int, engine_bytes: int) -> None:
-    ranks, engines = config.learner_ranks, config.generator.num_inference_engines
-    needed = ranks * _RANK_BYTES + ranks // _shards(config) * parameters * _LEARNER_BYTES_PER_PARAMETER
-    needed += engines * (_ENGINE_BYTES + engine_bytes)
+def _check_memory(config: Config, nodes: Sequence[Node], layout: Layout, model: ModelSource, engine: float) -> None:
+    rank = _RANK_BYTES + sum(_rank_bytes(config, model, layout, offloaded=offloaded) for offloaded in (False, True))
+    needed = layout.ranks * rank + local_engine_gpus(config) * (_ENGINE_BYTES + engine)
     needed += config.rollout_workers * _WORKER_BYTES
     available = sum(node.memory_bytes for node in nodes)
     if needed > available:
         raise UserError(
-            f"The layout does not fit: without GPUs, {ranks} learner rank(s), {engines} engine(s) and "
-            f"{config.rollout_workers} rollout worker(s) need at least {needed / _GIB:.1f} GiB of memory, and "
-            f"{available / _GIB:.1f} GiB is available. Lower generator.num_inference_engines or trainer.placement."
+            f"The layout does not fit: without GPUs, {layout.ranks} learner rank(s), {local_engine_gpus(config)} "
+            f"engine process(es) and {config.rollout_workers} rollout worker(s) need at least {needed / _GIB:.1f} GiB "
+            f"of memory, and {available / _GIB:.1f} GiB is available. Lower generator.num_inference_engines or "
+            "trainer.placement."
         )

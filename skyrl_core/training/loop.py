@@ -5,14 +5,21 @@ import logging
 import time
 from collections.abc import Sequence
 
+from skyrl_core.algorithms.schedules import learning_rate_share
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError
-from skyrl_core.tracking.metrics import evaluation_metrics, reward_metrics, staleness_metrics, why_no_update
+from skyrl_core.tracking.metrics import (
+    engine_metrics,
+    evaluation_metrics,
+    reward_metrics,
+    staleness_metrics,
+    why_no_update,
+)
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
-from skyrl_core.training.batch import deal, weigh_episodes
+from skyrl_core.training.batch import plan_step
+from skyrl_core.training.dispatcher import Dispatcher
 from skyrl_core.training.fleet import Fleet, within
-from skyrl_core.training.layout import Layout
 from skyrl_core.training.model_source import ModelSource
 from skyrl_core.training.rollouts import Batch, Rollouts
 from skyrl_core.training.sync import PROBE_TEXTS, WeightSync
@@ -28,22 +35,22 @@ class TrainingLoop:
         self,
         config: Config,
         model: ModelSource,
-        layout: Layout,
+        fleet: Fleet,
         train_tasks: Sequence[Task],
         val_tasks: Sequence[Task],
         folder: RunFolder,
         progress: Progress,
     ) -> None:
-        self._config, self._model, self._layout = config, model, layout
+        self._config, self._model, self.fleet = config, model, fleet
         self._val_tasks, self._folder, self._progress = val_tasks, folder, progress
-        self.fleet = Fleet(config, model, layout, folder.path)
         self.weights = WeightSync(self.fleet)
-        self.rollouts = Rollouts(config, self.fleet, folder, train_tasks)
+        self._dispatcher = Dispatcher(config, self.fleet)
+        self.rollouts = Rollouts(config, self._dispatcher, folder, train_tasks)
         self.step = 0
         self._evaluated_step: int | None = None
 
-    async def run(self) -> None:
-        """Supervises the loop: the first failure of any part cancels the rest."""
+    async def run(self) -> str:
+        """Supervises the loop: the first failure of any part cancels the rest. Returns why it ended."""
         try:
             await within(self._config, "startup_sec", "Start-up", self._start())
             async with asyncio.TaskGroup() as tasks:
@@ -59,6 +66,10 @@ class TrainingLoop:
             self._progress.phase = "stopping"
             await self.fleet.close()
             self.rollouts.close()
+        planned = self.rollouts.ledger.total_steps
+        if self.step < planned:
+            return f"the tasks ran out after {self.step} of {planned} steps, because groups were dropped"
+        return f"trained all {planned} steps"
 
     async def _start(self) -> None:
         self._progress.phase = "starting the learner, engines and rollout workers"
@@ -70,7 +81,7 @@ class TrainingLoop:
         self._progress.phase = "comparing the engines with the learner"
         await self.weights.connect()
         await self.weights.sync(0)
-        dtype = "bfloat16" if self._layout.device == "cuda" else self._layout.engine_dtype
+        dtype = "bfloat16" if self.fleet.layout.device == "cuda" else self.fleet.layout.engine_dtype
         gap = await self.weights.probe(self._probe_prompts, self._config.generator.sampling_params.sampling, dtype)
         logger.info("Engines and learner agree: mean logprob gap %.2g", gap)
 
@@ -108,11 +119,14 @@ class TrainingLoop:
         self._progress.phase = "training"
         trainer, fleet = self._config.trainer, self.fleet
         began, finished_before = time.monotonic(), self.rollouts.finished_groups
-        episodes = weigh_episodes(batch.groups, trainer.algorithm, self._model.context_window)
-        plans = deal(episodes, len(fleet.ranks), trainer.micro_train_batch_size_per_gpu)
-        calls = [fleet.call(rank, "train", plan) for rank, plan in zip(fleet.ranks, plans, strict=True)]
+        plans = plan_step(batch.groups, trainer, len(fleet.ranks), self._model.context_window)
+        optimizer, total = trainer.policy.optimizer_config, self.rollouts.ledger.total_steps
+        lr = optimizer.lr * learning_rate_share(optimizer.scheduler, self.step + 1, optimizer.num_warmup_steps, total)
+        calls = [fleet.call(rank, "train", plan, lr) for rank, plan in zip(fleet.ranks, plans, strict=True)]
         metrics = (await within(self._config, "learner_sec", f"Step {self.step + 1}", asyncio.gather(*calls)))[0]
         metrics |= reward_metrics(batch.groups) | staleness_metrics(batch.groups, version=self.step)
+        metrics |= self.rollouts.endings
+        self.rollouts.endings.clear()
         self.step += 1
         for ticket in batch.tickets:
             self.rollouts.settle(ticket, step=self.step)
@@ -127,14 +141,18 @@ class TrainingLoop:
         began = time.monotonic()
         await within(self._config, "sync_sec", f"Weight sync {self.step}", self.weights.sync(self.step))
         self.rollouts.serve_version(self.step)
-        return {"timing/sync": time.monotonic() - began}
+        metrics, interval = {"timing/sync": time.monotonic() - began}, self._config.generator.vllm_stats_interval
+        if interval > 0 and self.step % interval == 0:
+            asking = self.fleet.call_all(self.fleet.engines, "statistics")
+            metrics |= engine_metrics(await within(self._config, "sync_sec", "Collecting engine statistics", asking))
+        return metrics
 
     async def _evaluate(self) -> None:
         """No sync happens meanwhile, so it measures exactly this step's weights."""
         if self._val_tasks and self._evaluated_step != self.step:
             self._progress.phase = "evaluating"
             began = time.monotonic()
-            groups = await self.rollouts.evaluate(self._val_tasks, self.step)
+            groups = await self._dispatcher.evaluate(self._val_tasks, self.step)
             self._record(evaluation_metrics(groups) | {"timing/eval": time.monotonic() - began})
             self._evaluated_step = self.step
 

@@ -1,11 +1,14 @@
 """Finds the model, downloads it once, and checks that we can train it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from skyrl_core.config.schema import Config, user_path
+from skyrl_core.config.base import user_path
+from skyrl_core.config.schema import Config
+from skyrl_core.config.support import rope_scaling
+from skyrl_core.config.trainer import RopeScaling
 from skyrl_core.errors import UserError
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -22,6 +25,10 @@ class ModelSource:
     """Keys and values, over all layers."""
     stop_token_ids: list[int]
     chat_template: str
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+    """To config.json, for the learner, the engines and exports alike."""
+    reference: "ModelSource | None" = None
+    """Where the reference model is another one."""
 
     def tokenizer(self) -> Any:
         """With the template that training uses."""
@@ -33,9 +40,20 @@ class ModelSource:
 
 
 def find_model(config: Config) -> ModelSource:
-    name, options = config.trainer.policy.model.path, config.generator.engine_init_kwargs
-    assert name is not None
-    folder = _local_folder(name)
+    name, reference_name = config.trainer.policy.model.path, config.trainer.ref.model.path
+    if not name:
+        raise UserError("trainer.policy.model.path is not set")
+    model = _find(config, name, "trainer.policy.model.path")
+    if not config.uses_reference or reference_name in (None, name):
+        return model
+    reference = _find(config, str(reference_name), "trainer.ref.model.path")
+    if reference.tokenizer().get_vocab() != model.tokenizer().get_vocab():
+        raise UserError(f"trainer.ref.model.path: {reference_name} has another vocabulary than the policy")
+    return replace(model, reference=reference)
+
+
+def _find(config: Config, name: str, key: str) -> ModelSource:
+    options, folder = config.generator.engine_init_kwargs, _local_folder(name, key)
     from safetensors import SafetensorError
     from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
@@ -53,36 +71,61 @@ def find_model(config: Config) -> ModelSource:
     stop_token_ids = sorted({tokenizer.eos_token_id, *listed} - {None})
     if not stop_token_ids:
         raise UserError(f"The model {name} names no end-of-sequence token")
-    longest = getattr(architecture, "max_position_embeddings", None)
+    overrides = _stretched_positions(name, architecture, rope_scaling(config))
+    longest = overrides.get("max_position_embeddings") or getattr(architecture, "max_position_embeddings", None)
     window = options.max_model_len or longest
     if window is None or (longest and window > longest):
-        raise UserError(f"Set generator.engine_init_kwargs.max_model_len within the model's {longest} positions")
+        raise UserError(
+            f"Set generator.engine_init_kwargs.max_model_len within the {longest} positions of {name}, "
+            "or stretch them with trainer.rope_scaling"
+        )
     template = _chat_template(name, tokenizer, options.custom_chat_template_chat_completion_path)
-    heads = architecture.num_attention_heads
+    heads, size = architecture.num_attention_heads, config.generator.inference_engine_tensor_parallel_size
+    key_heads = getattr(architecture, "num_key_value_heads", None) or heads
+    if key == "trainer.policy.model.path" and (heads % size or max(key_heads, size) % min(key_heads, size)):
+        raise UserError(
+            f"generator.inference_engine_tensor_parallel_size={size} cannot split the {heads} attention heads and "
+            f"{key_heads} key heads of {name}"
+        )
     head_size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
-    cached = (
-        2 * architecture.num_hidden_layers * (getattr(architecture, "num_key_value_heads", None) or heads) * head_size
-    )
-    return ModelSource(str(folder), parameters, window, cached, stop_token_ids, template)
+    cached = 2 * architecture.num_hidden_layers * key_heads * head_size
+    return ModelSource(str(folder), parameters, window, cached, stop_token_ids, template, overrides)
+
+
+def _stretched_positions(name: str, architecture: Any, scaling: RopeScaling) -> dict[str, Any]:
+    if not scaling.factor:
+        return {}
+    rope = getattr(architecture, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("default", scaling.rope_type):
+        raise UserError(f"trainer.rope_scaling cannot be added to the position encoding of {name}: {rope or 'no RoPE'}")
+    # A model that was exported with scaling is not stretched a second time.
+    trained_on = rope.get("original_max_position_embeddings")
+    trained_on = trained_on or int(architecture.max_position_embeddings / rope.get("factor", 1))
+    original = scaling.original_max_position_embeddings or trained_on
+    # Merged, because replacing the parameters would lose rope_theta.
+    rope = rope | {"rope_type": scaling.rope_type, "factor": scaling.factor}
+    if scaling.rope_type == "yarn":
+        rope["original_max_position_embeddings"] = original
+    return {"rope_parameters": rope, "max_position_embeddings": int(original * scaling.factor)}
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _local_folder(name: str) -> Path:
+def _local_folder(name: str, key: str) -> Path:
     path = user_path(name)
     if path.is_dir():
         return path.resolve()
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"trainer.policy.model.path: the folder {name} does not exist")
+        raise UserError(f"{key}: the folder {name} does not exist")
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
     except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
         raise UserError(
-            f"trainer.policy.model.path: {name} is not a folder, and the Hugging Face Hub did not give a model of that "
+            f"{key}: {name} is not a folder, and the Hugging Face Hub did not give a model of that "
             f"name ({_first_line(error)})"
         ) from None
 
@@ -121,10 +164,16 @@ def _chat_template(name: str, tokenizer: Any, path: str | None) -> str:
             "generator.engine_init_kwargs.custom_chat_template_chat_completion_path"
         )
     try:
-        template = user_path(path).read_text("utf-8-sig") if path else tokenizer.get_chat_template()
+        template = _template_file(path).read_text("utf-8-sig") if path else tokenizer.get_chat_template()
         tokenizer.apply_chat_template(
             [{"role": "user", "content": "Hello"}], chat_template=template, add_generation_prompt=True, tokenize=False
         )
     except Exception as error:  # a template is a program, and may raise anything
         raise UserError(f"The chat template of {path or name} cannot be used: {_first_line(error)}") from None
     return template
+
+
+def _template_file(name: str) -> Path:
+    """The user's own file wins. Ours lie beside this package, in a checkout and in a wheel."""
+    shipped = Path(__file__).parents[2] / "chat_templates" / name.removeprefix("./").removeprefix("chat_templates/")
+    return shipped if shipped.is_file() and not user_path(name).exists() else user_path(name)

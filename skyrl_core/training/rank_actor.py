@@ -1,5 +1,6 @@
 """A learner rank as a Ray actor. It runs one call at a time, in order, so that the ranks' collectives always match."""
 
+import os
 import shutil
 import socket
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from skyrl_core.config.schema import Config
+from skyrl_core.config.trainer import Fsdp
 from skyrl_core.process import redirect_output
 from skyrl_core.rollout.spool import read_group
 from skyrl_core.training.batch import RankPlan
@@ -22,25 +24,36 @@ if TYPE_CHECKING:
     from skyrl_core.learner.learner import LearnerSettings
 
 
-def learner_settings(config: Config, model_dir: str, device: str) -> "LearnerSettings":
+def learner_settings(config: Config, model: ModelSource, device: str) -> "LearnerSettings":
     from skyrl_core.algorithms.losses import LossSettings
     from skyrl_core.learner.learner import LearnerSettings
+    from skyrl_core.learner.sharding import ModelSettings
 
-    algorithm, policy = config.trainer.algorithm, config.trainer.policy
-    optimizer = policy.optimizer_config
-    cap = algorithm.tis_imp_ratio_cap if algorithm.use_tis else None
+    def sharded(source: ModelSource, fsdp: Fsdp) -> ModelSettings:
+        return ModelSettings(
+            source.folder, source.config_overrides, fsdp.fsdp_size, fsdp.reshard_after_forward, fsdp.cpu_offload
+        )
+
+    trainer, algorithm, optimizer = config.trainer, config.trainer.algorithm, config.trainer.policy.optimizer_config
     return LearnerSettings(
-        model_dir=model_dir,
+        policy=sharded(model, trainer.policy.fsdp_config),
         device=device,
         temperature=config.generator.sampling_params.temperature,
-        loss=LossSettings(algorithm.eps_clip_low, algorithm.eps_clip_high, algorithm.clip_reference, cap),
-        lr=optimizer.lr,
+        loss=LossSettings(
+            clip_low=algorithm.eps_clip_low,
+            clip_high=algorithm.eps_clip_high,
+            clip_reference=algorithm.clip_reference,
+            importance_cap=algorithm.tis_imp_ratio_cap if algorithm.use_tis else None,
+            kl_coefficient=algorithm.kl_loss_coef if algorithm.use_kl_loss else 0.0,
+            entropy_coefficient=algorithm.entropy_loss_coef if algorithm.use_entropy_loss else 0.0,
+        ),
         betas=(optimizer.adam_betas[0], optimizer.adam_betas[1]),
         weight_decay=optimizer.weight_decay,
         max_grad_norm=optimizer.max_grad_norm,
-        shards=policy.fsdp_config.fsdp_size,
-        reshard_after_forward=policy.fsdp_config.reshard_after_forward,
-        gradient_checkpointing=config.trainer.gradient_checkpointing,
+        gradient_checkpointing=trainer.gradient_checkpointing,
+        update_epochs=trainer.update_epochs_per_batch,
+        forward_batch_size=trainer.micro_forward_batch_size_per_gpu,
+        reference=sharded(model.reference or model, trainer.ref.fsdp_config) if config.uses_reference else None,
     )
 
 
@@ -56,6 +69,9 @@ class RankActor:
         self._listener = socket.create_server((self._host, 0), backlog=1024)
         return self._listener.getsockname()
 
+    def visible_gpu(self) -> str:
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
     def start(self, host: str, port: int) -> None:
         import torch
         import torch.distributed as dist
@@ -69,8 +85,10 @@ class RankActor:
         if self._layout.device == "cuda":
             torch.cuda.set_device(0)  # Ray shows a rank only its own GPU
         backend = "nccl" if self._layout.device == "cuda" else "gloo"
+        if backend == "nccl" and self._config.trainer.policy.fsdp_config.cpu_offload:
+            backend = "cuda:nccl,cpu:gloo"  # the norm of offloaded gradients is reduced on the host
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=ranks, timeout=timeout)
-        self._learner = Learner(learner_settings(self._config, self._model.folder, self._layout.device))
+        self._learner = Learner(learner_settings(self._config, self._model, self._layout.device))
 
         from skyrl_core.weight_sync.sender import RoundedWeights
 
@@ -81,20 +99,29 @@ class RankActor:
         """Returns the shape of every tensor that a sync sends."""
         from skyrl_core.weight_sync.sender import WeightSender
 
-        self._sender = WeightSender(self._weights, engines, self._layout.transport, self._host, self._rank)
+        layout = self._layout
+        self._sender = WeightSender(
+            self._weights, engines, layout.engine_size, layout.transport, self._host, self._rank
+        )
         return {tensor.name: tensor.shape for tensor in self._weights.metadata}
 
-    def train(self, plan: RankPlan) -> dict[str, float]:
+    def train(self, mini_batches: list[RankPlan], lr: float) -> dict[str, float]:
         from skyrl_core.learner.packing import Sample
 
-        group_at = lru_cache(maxsize=16)(read_group)
-        return self._learner.step(
-            [
-                Sample(group_at(Path(e.path)).episodes[e.index].branches, e.advantage, e.token_weight)
-                for e in micro_batch
-            ]
-            for micro_batch in plan
-        )
+        # Each file is read once, and only this rank's episodes are kept.
+        group_at = lru_cache(maxsize=1)(read_group)
+        planned = sorted((e for plan in mini_batches for batch in plan for e in batch), key=lambda e: e.path)
+        samples = {
+            e: Sample(
+                group_at(Path(e.path)).episodes[e.index].branches,
+                e.advantage,
+                e.token_weight,
+                e.kl_weight,
+                e.entropy_weight,
+            )
+            for e in planned
+        }
+        return self._learner.step([[[samples[e] for e in batch] for batch in plan] for plan in mini_batches], lr)
 
     def logprobs(self, branches: list[Branch]) -> list[float]:
         from skyrl_core.learner.packing import Sample
@@ -104,7 +131,7 @@ class RankActor:
     def send_weights(self, version: int) -> None:
         self._sender.send(version)
 
-    def digests(self, stacks: list[list[str]]) -> list[str]:
+    def digests(self, stacks: list[tuple[list[str], int | None]]) -> list[list[str]]:
         return self._sender.digests(stacks)
 
     def export(self, folder: Path) -> None:

@@ -1,7 +1,6 @@
 """Keeps the rollout workers as busy as the ledger allows, and hands out batches."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +10,9 @@ from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError
 from skyrl_core.rollout.worker import GroupRequest
 from skyrl_core.scheduling.ledger import Ledger, Ticket
+from skyrl_core.tracking.metrics import error_counts
 from skyrl_core.tracking.run_folder import RunFolder
-from skyrl_core.training.fleet import Fleet
+from skyrl_core.training.dispatcher import Dispatcher
 from skyrl_core.trajectory import GroupSummary, Task
 
 # Refilling stops after this many dropped groups in a row, or two batches' worth if that is more.
@@ -26,8 +26,8 @@ class Batch:
 
 
 class Rollouts:
-    def __init__(self, config: Config, fleet: Fleet, folder: RunFolder, tasks: Sequence[Task]) -> None:
-        self._config, self._fleet, self._folder, self._tasks = config, fleet, folder, tasks
+    def __init__(self, config: Config, dispatcher: Dispatcher, folder: RunFolder, tasks: Sequence[Task]) -> None:
+        self._config, self._dispatcher, self._folder, self._tasks = config, dispatcher, folder, tasks
         trainer = config.trainer
         self.ledger = Ledger(
             tasks=len(tasks),
@@ -39,12 +39,11 @@ class Rollouts:
             seed=trainer.seed,
         )
         self._unsettled: dict[Ticket, GroupSummary | None] = {}
-        self._episodes_by_worker = [0] * config.rollout_workers
-        self._last_progress = [0.0] * config.rollout_workers
         self._group_ended, self._place_freed = asyncio.Event(), asyncio.Event()
         self._drops_in_a_row = 0
         self._errors_in_a_row: Counter[str] = Counter()
         self.finished_groups = self.dropped_groups = 0
+        self.endings: Counter[str] = Counter()  # of training groups, dropped ones too, until the loop clears it
 
     async def run(self) -> None:
         """Starts groups until cancelled. It waits for a free place, which a sync or a group's end brings."""
@@ -71,18 +70,6 @@ class Rollouts:
             raise self._starved()
         return None
 
-    async def evaluate(self, tasks: Sequence[Task], step: int) -> list[GroupSummary]:
-        places = asyncio.Semaphore(self._config.trainer.eval_batch_size)
-        episodes = self._config.generator.eval_n_samples_per_prompt
-
-        async def play(index: int, task: Task) -> GroupSummary:
-            async with places:
-                return await self._play(GroupRequest(f"eval{step}-{index}", 0, task, episodes, None))
-
-        async with asyncio.TaskGroup() as groups:
-            running = [groups.create_task(play(index, task)) for index, task in enumerate(tasks)]
-        return [group.result() for group in running]
-
     def settle(self, ticket: Ticket, *, step: int | None = None, reason: str | None = None) -> None:
         """Records the group's one fate: trained in `step`, or dropped for `reason`."""
         group = self._unsettled.pop(ticket)
@@ -98,34 +85,12 @@ class Rollouts:
     def _spool_file(self, ticket: Ticket) -> Path:
         return self._folder.spool / f"{ticket.number}.msgpack"
 
-    async def _play(self, request: GroupRequest) -> GroupSummary:
-        load = self._episodes_by_worker
-        worker = load.index(min(load))
-        load[worker] += request.episodes
-        playing = asyncio.create_task(self._fleet.call(self._fleet.workers[worker], "run_group", request))
-        try:
-            # A group may queue for trial slots for any time, so the deadline is on its worker's progress. A lost
-            # group still meets it: the steps soon wait for that group, and then nothing else ends either.
-            limit, began = self._config.trainer.timeouts.rollout_sec, time.monotonic()
-            while not playing.done():
-                left = max(began, self._last_progress[worker]) + limit - time.monotonic()
-                if left <= 0:
-                    raise RunError(
-                        f"rollout-{worker} finished no group within trainer.timeouts.rollout_sec={limit:g}; "
-                        f"task {request.task.id} is still open"
-                    )
-                await asyncio.wait([playing], timeout=left)
-            self._last_progress[worker] = time.monotonic()
-            return playing.result()
-        finally:
-            playing.cancel()
-            load[worker] -= request.episodes
-
     async def _play_for_training(self, ticket: Ticket) -> None:
         episodes, task = self._config.generator.n_samples_per_prompt, self._tasks[ticket.task]
         request = GroupRequest(f"train{ticket.number}", ticket.epoch, task, episodes, self._spool_file(ticket))
-        group = self._unsettled[ticket] = await self._play(request)
+        group = self._unsettled[ticket] = await self._dispatcher.play(request)
         self.finished_groups += 1
+        self.endings += error_counts(group)
         all_masked = all(episode.treatment == "mask" for episode in group.episodes)
         if not all_masked and group.oldest_version is not None:
             self.ledger.finish(ticket)

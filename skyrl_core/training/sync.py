@@ -21,19 +21,26 @@ PROBE_TEXTS = (
 )
 
 
+def _stacked_shape(shapes: list[tuple[int, ...]], axis: int | None, pieces: int) -> list[float] | None:
+    """Of one piece of each tensor, split along `axis`, when they are stacked along the first."""
+    split = [[size / pieces if index == axis else size for index, size in enumerate(shape)] for shape in shapes]
+    return [sum(shape[0] for shape in split), *split[0][1:]] if len({tuple(s[1:]) for s in split}) == 1 else None
+
+
 class WeightSync:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._comparable: list[tuple[str, list[str]]] = []
+        self._comparable: list[tuple[str, tuple[list[str], int | None]]] = []
 
     async def connect(self) -> None:
         fleet = self._fleet
         shapes = (await fleet.call_all(fleet.ranks, "connect", fleet.engines))[0]
         for name, (stack, shape) in (await fleet.call(fleet.engines[0], "tensor_layout")).items():
-            # vLLM pads or rearranges a few tensors. Those are left to the probe.
-            known = all(part in shapes and list(shapes[part][1:]) == shape[1:] for part in stack)
-            if known and shape and sum(shapes[part][0] for part in stack) == shape[0]:
-                self._comparable.append((name, stack))
+            # vLLM pads, repeats or rearranges a few tensors. Those are left to the probe.
+            for axis in (None, *range(len(shape))) if shape and all(part in shapes for part in stack) else ():
+                if _stacked_shape([shapes[part] for part in stack], axis, fleet.layout.engine_size) == shape:
+                    self._comparable.append((name, (stack, axis)))
+                    break
         if not self._comparable:
             raise RunError("The engine and the learner have no tensor name in common, so a sync cannot be checked")
 
@@ -55,7 +62,8 @@ class WeightSync:
             fleet.call_all(fleet.engines, "digests", names),
         )
         for index, digests in enumerate(engines):
-            if wrong := [name for name, ours, theirs in zip(names, learner[0], digests, strict=True) if ours != theirs]:
+            pairs = (zip(names, ours, theirs, strict=True) for ours, theirs in zip(learner[0], digests, strict=True))
+            if wrong := sorted({name for process in pairs for name, ours, theirs in process if ours != theirs}):
                 raise RunError(f"After sync {version}, engine-{index} differs from the learner in {', '.join(wrong)}")
 
     async def logprob_gaps(self, prompts: list[list[int]], sampling: Sampling) -> list[list[float]]:

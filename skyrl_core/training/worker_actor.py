@@ -45,6 +45,9 @@ class WorkerActor:
     async def run_group(self, request: GroupRequest) -> GroupSummary:
         return await self._worker.run_group(request)
 
+    async def open_endpoint(self, several_nodes: bool, file: Path) -> str:
+        return self._worker.open_endpoint(ray.util.get_node_ip_address() if several_nodes else "127.0.0.1", file)
+
     async def set_held(self, held: bool) -> None:
         self._worker.set_held(held)
 

@@ -3,7 +3,8 @@
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import count
+from typing import Any, cast
 
 import ray
 import torch
@@ -31,7 +32,9 @@ class RoundedWeights(WeightSource):
 
     def full(self, name: str) -> torch.Tensor:
         rounded = self._parameters[name].detach().to(self._dtype)  # before gathering, to move fewer bytes
-        return rounded.full_tensor() if isinstance(rounded, DTensor) else rounded
+        if not isinstance(rounded, DTensor):
+            return rounded
+        return cast(DTensor, rounded.to(rounded.device_mesh.device_type)).full_tensor()  # it may have been offloaded
 
     def iter_full(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, self.full(name)) for name in self._parameters)
@@ -40,12 +43,12 @@ class RoundedWeights(WeightSource):
 class EngineClient:
     """vLLM's own Ray client gives every engine the same rank, so independent engines would collide."""
 
-    def __init__(self, engines: Sequence[Any]) -> None:
-        self._engines = engines
+    def __init__(self, engines: Sequence[Any], engine_size: int) -> None:
+        self._engines, self._engine_size = engines, engine_size
         self.version = 0
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        ranked = enumerate(self._engines, start=init_info["rank_offset"])
+        ranked = zip(count(init_info["rank_offset"], self._engine_size), self._engines)
         ray.get([engine.join_transfer.remote({**init_info, "rank_offset": rank}) for rank, engine in ranked])
 
     def start_weight_update(self) -> None:
@@ -61,12 +64,15 @@ class EngineClient:
 class WeightSender:
     """Every rank builds one and makes the same calls. Rank 0 broadcasts; the others only help to gather."""
 
-    def __init__(self, weights: RoundedWeights, engines: Sequence[Any], transport: str, host: str, rank: int) -> None:
-        self._weights = weights
-        self._client = EngineClient(engines)
+    def __init__(
+        self, weights: RoundedWeights, engines: Sequence[Any], engine_size: int, transport: str, host: str, rank: int
+    ) -> None:
+        self._weights, self._engine_size = weights, engine_size
+        self._client = EngineClient(engines, engine_size)
         with socket.create_server((host, 0)) as placeholder:  # vLLM insists on binding the port itself
             port = placeholder.getsockname()[1]
-        info = _INIT_INFO[transport](master_address=host, master_port=port, world_size=1 + len(engines), rank=rank)
+        members = 1 + len(engines) * engine_size
+        info = _INIT_INFO[transport](master_address=host, master_port=port, world_size=members, rank=rank)
         self._transfer = WeightTransferTrainerFactory.trainer_init(info, client=self._client, source=weights)
 
     def send(self, version: int) -> None:
@@ -74,5 +80,11 @@ class WeightSender:
         self._client.version = version
         self._transfer.send_weights()
 
-    def digests(self, stacks: list[list[str]]) -> list[str]:
-        return [digest(torch.cat([self._weights.full(name) for name in stack])) for stack in stacks]
+    def digests(self, stacks: list[tuple[list[str], int | None]]) -> list[list[str]]:
+        """For each of an engine's processes, of each stack: its parts are split along this axis, or not at all."""
+        size, by_stack = self._engine_size, []
+        for names, axis in stacks:
+            parts = [self._weights.full(name) for name in names]
+            pieces = [[part] * size if axis is None else part.chunk(size, axis) for part in parts]
+            by_stack.append([digest(torch.cat(shard)) for shard in zip(*pieces, strict=True)])
+        return [list(digests) for digests in zip(*by_stack, strict=True)]

@@ -33,6 +33,7 @@ def job(tmp_path_factory, tiny_qwen):
         "trainer.placement.policy_num_gpus_per_node=2",
         "generator.num_inference_engines=2",
         "trainer.gradient_checkpointing=true",
+        "trainer.skip_zero_advantages=false",
         "trainer.epochs=2",
         f"trainer.max_steps={STEPS}",
         "trainer.eval_interval=3",

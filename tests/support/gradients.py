@@ -1,7 +1,12 @@
 """A batch that is awkward on purpose, and the learner's results on it, from real FSDP2 ranks."""
 
+import ctypes
 import random
+import re
+import threading
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -9,6 +14,7 @@ import torch.distributed as dist
 from skyrl_core.algorithms.losses import LossSettings
 from skyrl_core.learner.learner import Learner, LearnerSettings
 from skyrl_core.learner.packing import Sample
+from skyrl_core.learner.sharding import ModelSettings, sharded_model
 from skyrl_core.trajectory import Episode, Reply, Turn
 
 TEMPERATURE, WINDOW, VOCABULARY = 0.7, 128, 300
@@ -17,6 +23,7 @@ LOSSES = {
     "learner": LossSettings(0.2, 0.05, "learner", 2.0),
     "uncorrected": LossSettings(0.2, 0.05, "learner", None),
     "sampler": LossSettings(0.2, 0.05, "sampler", 2.0),
+    "regularised": LossSettings(0.2, 0.05, "learner", 2.0, kl_coefficient=0.3, entropy_coefficient=0.2),
 }
 
 
@@ -44,28 +51,37 @@ def awkward_groups(with_kept_sets):
 
 
 def _full(learner, attribute):
-    return {n: getattr(p, attribute).full_tensor().detach().cpu().clone() for n, p in learner.model.named_parameters()}
+    return {
+        n: getattr(p, attribute).to(p.device_mesh.device_type).full_tensor().detach().cpu().clone()
+        for n, p in learner.model.named_parameters()
+    }
 
 
 def run_rank(rank, ranks, folder, model_dir, device, cases):
-    """A case is (settings that differ, each rank's micro-batches, optimiser steps). 0 steps give gradients."""
+    """A case is (settings that differ, each rank's mini-batches, steps). 0 steps give the first one's gradient."""
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
     store = dist.FileStore(str(folder / "store"), ranks)
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=ranks)
+    dist.init_process_group(
+        "cuda:nccl,cpu:gloo" if device == "cuda" else "gloo", store=store, rank=rank, world_size=ranks
+    )
+    optimizer = {name: value for name, value in OPTIMIZER.items() if name != "lr"}
     base = LearnerSettings(
-        str(model_dir), device, TEMPERATURE, LOSSES["learner"], gradient_checkpointing=False, **OPTIMIZER
+        ModelSettings(str(model_dir)), device, TEMPERATURE, LOSSES["learner"], gradient_checkpointing=False, **optimizer
     )
     results = {}
     for name, (changes, plans, steps) in cases.items():
-        learner = Learner(replace(base, **changes))
-        learner.logprobs(next((batch for batch in plans[0] if batch), []))  # must leave no trace
+        plain_descent = changes.pop("sgd", False)
+        learner = Learner(replace(base, **changes | {"policy": replace(base.policy, **changes.get("policy", {}))}))
+        if plain_descent:  # Adam turns the rounding of a gradient near 0 into a whole step
+            learner._optimizer = torch.optim.SGD(learner.model.parameters())
+        learner.logprobs(next((batch for batch in plans[0][0] if batch), []))  # must leave no trace
         if steps:
-            metrics = [learner.step(plans[rank]) for _ in range(steps)]
+            metrics = [learner.step(plans[rank], 1.0 if plain_descent else OPTIMIZER["lr"]) for _ in range(steps)]
             results[name] = (metrics, _full(learner, "data"))
         else:
-            results[name] = (learner.accumulate(plans[rank]), _full(learner, "grad"))
+            results[name] = (learner.accumulate(learner.score(plans[rank])[0]), _full(learner, "grad"))
     if rank == 0:
         torch.save(results, folder / "results")
     dist.destroy_process_group()
@@ -78,7 +94,30 @@ def run_ranks(folder, ranks, model_dir, cases, device="cpu"):
 
 def as_samples(groups, plans):
     """Does what a rank does with the driver's plan, with a group's index in place of its file."""
-    return [
-        [[Sample(groups[int(e.path)][e.index].branches, e.advantage, e.token_weight) for e in batch] for batch in plan]
-        for plan in plans
-    ]
+
+    def sample(e):
+        return Sample(groups[int(e.path)][e.index].branches, e.advantage, e.token_weight, e.kl_weight, e.entropy_weight)
+
+    return [[[list(map(sample, batch)) for batch in mini_batch] for mini_batch in plan] for plan in plans]
+
+
+def measure_loading(_, folder, model_dir):
+    """Writes how far one of eight ranks' private memory rose. Loading has no collective, so the others are fake."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def private_bytes():
+        return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    def watch():
+        while not loaded.wait(0.001):
+            seen.append(private_bytes())
+
+    ctypes.CDLL(None).mallopt(-3, 2**17)  # M_MMAP_THRESHOLD: freed tensors go back to the system, as large ones do
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    load = partial(sharded_model, ModelSettings(str(model_dir)), "cpu", trained=True, checkpointing=False)
+    _kept = load()  # so that imports do not count
+    seen, loaded = [private_bytes()], threading.Event()
+    threading.Thread(target=watch).start()
+    _second = load()
+    loaded.set()
+    (folder / "peak").write_text(str(max(*seen, private_bytes()) - seen[0]))

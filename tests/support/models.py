@@ -25,7 +25,7 @@ def tiny_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=CHATML)
 
 
-def save_tiny_model(folder, model_type, sliding_layers=0):
+def save_tiny_model(folder, model_type, sliding_layers=0, seed=0, dtype=torch.float32, **changes):
     """Two layers. Qwen3 has tied embeddings, and Llama does not."""
     tokenizer = tiny_tokenizer()
     sliding = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 2 - sliding_layers}
@@ -46,7 +46,8 @@ def save_tiny_model(folder, model_type, sliding_layers=0):
         tie_word_embeddings=model_type == "qwen3",
         **(sliding if sliding_layers else {}),
     )
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    config.update(changes)
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

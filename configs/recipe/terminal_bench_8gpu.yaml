@@ -1,0 +1,25 @@
+# @package _global_
+# The 56-GPU recipe on one node of eight 80 GB GPUs: 4 train an 8B model and 4 serve it. It publishes nothing.
+defaults:
+  - terminal_bench_56gpu
+  - _self_
+
+trainer:
+  placement:
+    policy_num_nodes: 1
+    ref_num_nodes: 1
+  fully_async:
+    max_staleness_steps: 4
+    num_parallel_generation_workers: 16
+  train_batch_size: 16
+  policy_mini_batch_size: null
+
+generator:
+  num_inference_engines: 4
+
+terminal_bench_config:
+  harbor:
+    n_concurrent_trials: 96  # the engines' 4 x 24 sequences
+  trace_upload:
+    enabled: false
+    repo_org: null

@@ -1,0 +1,38 @@
+"""Says what a config would do, and exits 0 if a run could start with it.
+
+usage: python -m entrypoints.check [check.level=config|tasks] [--cfg] [OVERRIDE ...]
+
+  check.level=config                     the default: needs no model, data, network or GPU
+  check.level=tasks                      also fetch and load every task and the model, and check the sandbox"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from entrypoints._command import as_program, run_command
+
+if TYPE_CHECKING:
+    from skyrl_core.config.schema import Config
+
+
+def _check(config: "Config") -> str:
+    from skyrl_core.training.report import config_report
+
+    print(config_report(config), flush=True)
+    if config.check.level == "tasks":
+        from skyrl_core.training.job import load_tasks
+        from skyrl_core.training.model_source import find_model
+
+        train_tasks, val_tasks = load_tasks(config)
+        print(f"Tasks: {len(train_tasks)} for training, {len(val_tasks)} for validation")
+        model = find_model(config)
+        print(f"Model: {model.parameters:,} parameters, a window of {model.context_window} tokens")
+    print(f"The {config.check.level} check passed.")
+    return "completed"
+
+
+def main(arguments: Sequence[str]) -> int:
+    return run_command(__doc__, arguments, _check)
+
+
+if __name__ == "__main__":
+    as_program(main)

@@ -1,0 +1,29 @@
+"""Runs a model on tasks without training, and reports its mean reward and pass@k with 95% intervals.
+
+usage: python -m entrypoints.evaluate [--cfg] [OVERRIDE ...]
+
+It plays generator.eval_n_samples_per_prompt episodes of each task in data.val_data, or else in data.train_data, with
+the model at trainer.policy.model.path. The results are also in the run folder's evaluation.json.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from entrypoints._command import as_program, run_command
+
+if TYPE_CHECKING:
+    from skyrl_core.config.schema import Config
+
+
+def _evaluate(config: "Config") -> str:
+    from skyrl_core.training.job import run_job
+
+    return run_job(config, trains=False)
+
+
+def main(arguments: Sequence[str]) -> int:
+    return run_command(__doc__, arguments, _evaluate)
+
+
+if __name__ == "__main__":
+    as_program(main)

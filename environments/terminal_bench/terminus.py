@@ -1,0 +1,104 @@
+"""Harbor's terminus-2, with the switches that recipes have and Harbor lacks, and with cut replies as turns."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from harbor.agents.terminus_2.terminus_2 import Terminus2
+from harbor.agents.terminus_2.terminus_json_plain_parser import ParseResult, TerminusJSONPlainParser
+from harbor.environments.base import BaseEnvironment
+from harbor.llms.base import LLMResponse, OutputLengthExceededError
+from harbor.models.agent.context import AgentContext
+
+from environments.terminal_bench.shaping import AgentTurn
+
+# Harbor retries around each call and again around this method. With its recursion, that is 3^cuts requests.
+_query_once = Terminus2._query_llm.__wrapped__
+
+
+class StrictParser(TerminusJSONPlainParser):
+    def parse_response(self, response: str) -> ParseResult:
+        result = self._try_parse_response(response)
+        if result.warning and not result.error:
+            return ParseResult([], False, result.warning, "", result.analysis, result.plan)
+        return result
+
+
+class _AskAgainError(Exception):
+    """Carries the prompt that follows a cut reply out of Harbor's recursion."""
+
+
+class _OutOfTurnsError(Exception):
+    pass
+
+
+class Terminus(Terminus2):
+    def __init__(
+        self,
+        *args: Any,
+        strict_json_parser: bool,
+        enable_pane_logging: bool,
+        enable_episode_logging: bool,
+        **kwargs: Any,
+    ) -> None:
+        self._strict, self._logs_pane, self._logs_turns = (
+            strict_json_parser,
+            enable_pane_logging,
+            enable_episode_logging,
+        )
+        self._querying, self._turns_left = False, 0
+        self.turns: list[AgentTurn] = []
+        super().__init__(*args, **kwargs)
+
+    def _get_parser(self) -> Any:
+        return StrictParser() if self._strict and self.options.parser_name == "json" else super()._get_parser()
+
+    async def setup(self, environment: BaseEnvironment) -> None:
+        await super().setup(environment)
+        if not self._logs_pane:
+            # Without a command, pipe-pane closes the pipe that Harbor has opened.
+            stop = f"tmux pipe-pane -t {self.name()}; rm -f {self.environment_logs_dir}/terminus_2.pane"
+            await environment.exec(stop, user=environment.default_user)
+
+    async def run(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
+        if self._chat and self._session and not await self._session.is_session_alive():
+            await self.setup(environment)  # an earlier step's `exit` or verification has ended the terminal
+        self._turns_left = self._max_episodes
+        with suppress(_OutOfTurnsError):
+            await super().run(instruction, environment, context)
+
+    async def _query_llm(
+        self, chat: Any, prompt: str, original_instruction: str = "", session: Any = None
+    ) -> LLMResponse:
+        """Harbor asks again after a cut reply by recursion, without counting a turn. Here that is a loop of turns."""
+        if self._querying:
+            raise _AskAgainError(prompt)
+        self._querying = True
+        try:
+            while self._turns_left:
+                self._turns_left -= 1
+                try:
+                    response = await _query_once(self, chat, prompt, original_instruction, session)
+                except _AskAgainError as again:
+                    assert isinstance(again.__context__, OutputLengthExceededError)
+                    self._record(prompt, AgentTurn.cut(again.__context__.truncated_response or ""), cut=True)
+                    prompt = str(again)
+                else:
+                    self._record(prompt, AgentTurn(response.reasoning_content or "", response.content), cut=False)
+                    return response
+            raise _OutOfTurnsError
+        finally:
+            self._querying = False
+
+    async def _execute_commands(self, commands: Any, session: Any) -> tuple[bool, str]:
+        timed_out, output = await super()._execute_commands(commands, session)
+        if commands:
+            self.turns[-1].observation = output
+        return timed_out, output
+
+    def _record(self, prompt: str, turn: AgentTurn, *, cut: bool) -> None:
+        self.turns.append(turn)
+        if self._logs_turns:
+            line = {"format_version": 1, "prompt": prompt, "reasoning": turn.reasoning, "content": turn.content}
+            with (self.logs_dir / "episodes.jsonl").open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line | {"cut": cut}) + "\n")

@@ -1,0 +1,31 @@
+"""What every section of the schema shares."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+LogLevel = Literal["DEBUG", "INFO", "WARNING", "ERROR"]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+def user_path(path: str | Path) -> Path:
+    """A path as a user wrote it, made absolute. Unlike `Path.expanduser`, it lets `~name` be a plain name."""
+    return Path(os.path.expanduser(path)).resolve()
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def leaves(section: BaseModel, prefix: str = "") -> dict[str, Any]:
+    """Every setting by its dotted key."""
+    found = {}
+    for name, value in section:
+        found.update(leaves(value, f"{prefix}{name}.") if isinstance(value, BaseModel) else {prefix + name: value})
+    return found
+
+
+def is_under(key: str, prefix: str) -> bool:
+    return f"{key}.".startswith(f"{prefix}.")

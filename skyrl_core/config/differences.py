@@ -1,0 +1,92 @@
+"""Where a recipe means something else here than in the SkyRL fork that it was written for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from skyrl_core.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Difference:
+    topic: str
+    there: str
+    here: str
+    applies: Callable[[Config], object] = lambda _: True
+
+
+DIFFERENCES = [
+    Difference("Trained tokens", "re-tokenised text", "the sampled ids, with turns that were cut at the length limit"),
+    Difference(
+        "`token_mean`",
+        "a mean of micro-batch means",
+        "one mean over the mini-batch",
+        lambda config: config.trainer.algorithm.loss_reduction == "token_mean",
+    ),
+    Difference(
+        "L in the `norm` reductions",
+        "`max_prompt_length` + `max_generate_length`, so 999999 shrinks the loss",
+        "the context window",
+        lambda config: "norm" in config.trainer.algorithm.loss_reduction,
+    ),
+    Difference("Masked episodes", "zeros in denominators and reward means", "left out"),
+    Difference(
+        "Top-k and top-p",
+        "not modelled by the learner",
+        "modelled, where `top_k` is set",
+        lambda config: config.generator.sampling_params.top_k > 0,
+    ),
+    Difference("The KL loss", "no gradient", "a gradient", lambda config: config.uses_reference),
+    Difference("Master weights", "bf16", "fp32, so the same `lr` can act more strongly"),
+    Difference(
+        "Stale groups",
+        "trained without a correction, or dropped and not replaced",
+        "corrected by `use_tis`, and bounded at admission",
+        lambda config: config.max_staleness,
+    ),
+    Difference(
+        "Epochs",
+        "each drops its remainder and ends with a barrier",
+        "overlapping",
+        lambda config: config.trainer.epochs > 1,
+    ),
+    Difference("Weight sync", "aborts running requests", "holds running requests"),
+    Difference(
+        "Error lists",
+        "exact names, so outages score 0",
+        "subclasses too, and unlisted infrastructure faults are masked",
+        lambda config: config.terminal_bench_config.harbor.enable_error_classification,
+    ),
+    Difference(
+        "Retries",
+        "of timeouts and overflows too, holding the trial's slot",
+        "never of timeouts or overflows, with jitter and without a slot",
+        lambda config: config.terminal_bench_config.harbor.max_retries,
+    ),
+    Difference("`max_generate_length`, `max_input_tokens`", "not enforced on requests", "enforced by the gateway"),
+    Difference(
+        "`max_episodes`",
+        "leaves out turns that were cut",
+        "counts every turn",
+        lambda config: config.terminal_bench_config.harbor.name == "terminus-2",
+    ),
+    Difference("`enable_chunked_prefill`", "never read", "passed to vLLM"),
+    Difference(
+        "`enable_http_endpoint`",
+        "needed by the agent, and open to all",
+        "an extra, with a key",
+        lambda config: config.generator.enable_http_endpoint,
+    ),
+    Difference(
+        "`colocate_all`",
+        "another trainer, which offloads",
+        "the same loop at staleness 0, with both models resident",
+        lambda config: config.trainer.placement.colocate_all,
+    ),
+    Difference("Unknown keys, missing data", "some only warn", "errors"),
+    Difference(
+        "Defaults",
+        "`use_tis=false`, `enforce_eager=true`, `enable_db_registration=true`, `logger=wandb`, `max_ckpts_to_keep=-1`",
+        "`use_tis=true`, `enforce_eager=false`, `enable_db_registration=false`, `logger=console`, "
+        "`max_ckpts_to_keep=2`",
+    ),
+]

@@ -1,0 +1,212 @@
+"""What a user should hear about a config that can run: settings that do nothing, and ones that contradict others."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from skyrl_core.config import libraries
+from skyrl_core.config.base import is_under, leaves
+from skyrl_core.config.schema import Config
+from skyrl_core.config.support import ENGINE, HARBOR, OWN_AGENTS, for_both_models, suggestion, under
+from skyrl_core.config.terminal_bench import EXTRA_BODY_TYPES, TestShaper
+
+_ALGORITHM = "trainer.algorithm"
+
+# A reason, and the keys or sections that it applies to.
+NEVER_ACT = {
+    "the reference model lives in the policy's ranks": under(
+        "trainer.placement", "ref_num_nodes ref_num_gpus_per_node"
+    ),
+    "the gateway limits prompts by max_model_len and max_input_tokens": [
+        "trainer.max_prompt_length",
+        "generator.max_input_length",
+    ],
+    "equal rewards always give zero advantages": [f"{_ALGORITHM}.rloo_n_filter_zero_reward_groups"],
+    "the learner always packs, checkpoints without re-entry and lets torch choose the attention kernel": under(
+        "trainer", "use_sample_packing gradient_checkpointing_use_reentrant flash_attn"
+    ),
+    "the feature that it tunes is off": [
+        *under(_ALGORITHM, "z_clip stale_clip"),
+        *for_both_models("fsdp_config.ep_comm_backend"),
+        *under("terminal_bench_config", "prm harbor.prm"),
+    ],
+    "runs are not checkpointed or resumed": under("trainer", "ckpt_interval ckpt_path max_ckpts_to_keep resume_mode"),
+    "nothing is uploaded, registered or archived": [
+        *under("trainer", "hf_hub_repo_id hf_hub_private hf_hub_revision enable_db_registration"),
+        *under("terminal_bench_config", "archiving trace_upload"),
+    ],
+    "metrics go to the console and metrics.jsonl": under("trainer", "project_name logger tracker_commit_each_step"),
+    "engines are always asynchronous": under("generator", "async_engine batched"),
+    "vLLM fuses the weights that it receives": ["generator.fuse_weights"],
+    "the agent runs its own turns": under(
+        "generator", "timeout_multiplier max_turns append_eos_token_after_stop_str_in_multi_turn"
+    ),
+    "the gateway always records tokens and logprobs": [f"{HARBOR}.collect_rollout_details"],
+    "generator.num_rollout_workers sets the processes": ["rollout"],
+}
+
+_TERMINUS_ONLY = (
+    "enable_summarize proactive_summarization_threshold interleaved_thinking strict_json_parser store_all_messages "
+    "trajectory_config record_terminal_session enable_pane_logging enable_episode_logging"
+)
+_KEYS_OF_SHAPERS = {
+    "threshold": "reward_threshold below_threshold_scale",
+    "binary_partial": "partial_threshold partial_credit",
+    "thinking_length": "thinking_target_tokens thinking_sigma_tokens thinking_min_turns_ratio",
+    "command_quality": "command_quality_min_turns",
+}
+Idle = Iterator[tuple[str, list[str]]]
+
+
+def notices(config: Config, *, on_cpu: bool = False, validates: bool = True) -> list[str]:
+    idle = idle_keys(config, on_cpu=on_cpu, validates=validates)
+    return [f"No effect ({reason}): {', '.join(keys)}" for reason, keys in idle.items()] + warnings(config)
+
+
+def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -> dict[str, list[str]]:
+    """By reason, the keys without effect that the user wrote or a recipe changed. Each has its first reason."""
+    defaults, written = leaves(Config()), config._written_keys
+    unexplained = [
+        key
+        for key, value in leaves(config).items()
+        if key not in defaults or value != defaults[key] or any(is_under(other, key) for other in written)
+    ]
+    found: dict[str, list[str]] = {}
+    rules = [*NEVER_ACT.items(), *_in_training(config, validates), *_in_engines(config, on_cpu), *_in_trials(config)]
+    for reason, prefixes in rules:
+        for key in [key for key in unexplained if any(is_under(key, prefix) for prefix in prefixes)]:
+            found.setdefault(reason, []).append(key)
+            unexplained.remove(key)
+    if unread := config.terminal_bench_config.harbor.extra_body.keys() - EXTRA_BODY_TYPES.keys():
+        found["the gateway does not read it"] = [f"{HARBOR}.extra_body.{name}" for name in sorted(unread)]
+    return found
+
+
+def _in_training(config: Config, validates: bool) -> Idle:
+    trainer, algorithm = config.trainer, config.trainer.algorithm
+    if algorithm.advantage_estimator != "grpo":
+        yield "the estimator is not grpo", [f"{_ALGORITHM}.grpo_norm_by_std"]
+    if algorithm.advantage_estimator != "rloo_n":
+        yield "the estimator is not rloo_n", [f"{_ALGORITHM}.rloo_n_min_group_size"]
+    if algorithm.clip_reference == "sampler":
+        yield "the ratio to the sampler already corrects stale data", under(_ALGORITHM, "use_tis tis_imp_ratio_cap")
+    elif config.updates_per_step == 1:
+        reason = "with one update per batch, the ratio to the learner is 1 and the clip is idle"
+        yield reason, under(_ALGORITHM, "eps_clip_low eps_clip_high")
+    if not algorithm.use_tis:
+        yield "use_tis is off", [f"{_ALGORITHM}.tis_imp_ratio_cap"]
+    if not algorithm.use_entropy_loss:
+        yield "use_entropy_loss is off", [f"{_ALGORITHM}.entropy_loss_coef"]
+    if config.uses_reference or algorithm.use_entropy_loss:
+        yield "the KL or entropy term needs every episode", ["trainer.skip_zero_advantages"]
+    if not config.uses_reference:
+        switch = "use_kl_loss" if algorithm.use_kl_loss else "kl_loss_coef"
+        yield "there is no KL term, so no reference model", ["trainer.ref", f"{_ALGORITHM}.{switch}"]
+        if config.updates_per_step == 1 or algorithm.clip_reference == "sampler":
+            yield "there is no pass without a gradient", ["trainer.micro_forward_batch_size_per_gpu"]
+    if trainer.placement.colocate_all:
+        yield "colocate_all trains synchronously", ["trainer.fully_async.max_staleness_steps"]
+    if config.data.train_data:
+        yield "data.train_data is given", ["data.generated_tasks"]
+    if not validates:
+        keys = ["generator.eval_n_samples_per_prompt", f"{HARBOR}.eval_timeout_override_sec"]
+        yield (
+            "there are no validation tasks",
+            under("trainer", "eval_interval eval_before_train eval_batch_size") + keys,
+        )
+
+
+def _in_engines(config: Config, on_cpu: bool) -> Idle:
+    generator = config.generator
+    if generator.run_engines_locally:
+        yield "the run starts its own engines", ["generator.remote_inference_engine_urls"]
+    else:
+        names = "gpu_memory_utilization max_num_seqs max_num_batched_tokens enable_prefix_caching "
+        names += "enable_chunked_prefill enforce_eager enable_ray_prometheus_stats vllm_stats_interval"
+        passed = " ".join(["kv_cache_memory_bytes", *(generator.engine_init_kwargs.model_extra or {})])
+        yield "the servers have their own settings and statistics", under("generator", names) + under(ENGINE, passed)
+    if not generator.enable_http_endpoint:
+        yield "enable_http_endpoint is off", ["generator.http_endpoint_port"]
+    if on_cpu:
+        keys = under("generator", "gpu_memory_utilization enforce_eager weight_sync_backend")
+        yield "there is no GPU", keys + for_both_models("fsdp_config.cpu_offload")
+    if config.trainer.placement.colocate_all:
+        yield "shared GPUs sync over gloo", ["generator.weight_sync_backend"]
+    if generator.engine_init_kwargs.kv_cache_memory_bytes:
+        yield "kv_cache_memory_bytes sizes the cache", ["generator.gpu_memory_utilization"]
+
+
+def _in_trials(config: Config) -> Idle:
+    harbor = config.terminal_bench_config.harbor
+    if harbor.name != "terminus-2":
+        costs = under("terminal_bench_config.model_info", "input_cost_per_token output_cost_per_token")
+        yield "only terminus-2 reads it", under(HARBOR, _TERMINUS_ONLY) + costs
+    if harbor.name not in OWN_AGENTS:
+        yield "this agent takes its turn limit from agent_kwargs", [f"{HARBOR}.max_episodes"]
+    if not harbor.enable_summarize:
+        yield "enable_summarize is off", [f"{HARBOR}.proactive_summarization_threshold"]
+    if harbor.import_path:
+        yield "import_path names the sandbox", [f"{HARBOR}.environment_type"]
+    if harbor.sandbox != "daytona":
+        yield "only Daytona has snapshots", [f"{HARBOR}.auto_snapshot"]
+    if harbor.sandbox == "bubblewrap":
+        yield "bubblewrap does not limit CPUs", [f"{HARBOR}.override_cpus"]
+    if harbor.extra_body.get("response_prefix"):
+        yield "extra_body has a response_prefix", [f"{HARBOR}.response_prefix"]
+    if not harbor.enable_error_classification:
+        lists = "passthrough_exceptions mask_exceptions zero_exceptions default_error_treatment"
+        yield "enable_error_classification is off, so an error masks its whole group", under(HARBOR, lists)
+    if not harbor.max_retries:
+        names = "min_wait_sec max_wait_sec wait_multiplier exclude_exceptions include_exceptions"
+        yield "max_retries is 0", under(HARBOR, names)
+    unused = [names for shaper, names in _KEYS_OF_SHAPERS.items() if shaper not in harbor.shapers]
+    if not harbor.enable_reward_shaping:
+        unused.append("reward_shaper")
+    if not harbor.enable_reward_shaping or harbor.reward_shaper != "composite":
+        unused.append("composite_components composite_verifier_shaper")
+    if not harbor.shapers & (set(get_args(TestShaper)) - {"original"}):
+        unused.append("reward_parser reward_shaping_fallback")
+    yield "no shaper in use reads it", under(HARBOR, " ".join(unused))
+
+
+def warnings(config: Config) -> list[str]:
+    return [*_token_limits(config), *_capacity(config), *_error_lists(config)]
+
+
+def _token_limits(config: Config) -> Iterator[str]:
+    info, sampling = config.terminal_bench_config.model_info, config.generator.sampling_params
+    window, defaults = config.generator.engine_init_kwargs.max_model_len, type(info)()
+    reply = min(info.max_output_tokens, sampling.max_generate_length)
+    if window and info != defaults and info.max_input_tokens + reply > window:
+        yield (
+            f"max_input_tokens + the longest reply, {info.max_input_tokens} + {reply}, exceeds max_model_len={window}: "
+            f"after a prompt of more than {max(window - reply, 0)} tokens, a reply is cut to the room that is left"
+        )
+    if sampling.max_generate_length > info.max_output_tokens:
+        yield f"max_generate_length={sampling.max_generate_length} exceeds max_output_tokens: replies end at {reply}"
+    if sampling.top_p < 1 and not sampling.sampling.records_kept_sets:
+        yield "Without top_k the engine cannot record what top_p kept; the learner uses the whole vocabulary"
+
+
+def _capacity(config: Config) -> Iterator[str]:
+    trainer, samples = config.trainer, config.generator.n_samples_per_prompt
+    wanted = trainer.fully_async.num_parallel_generation_workers
+    slots = config.terminal_bench_config.harbor.n_concurrent_trials
+    groups = min(wanted, trainer.train_batch_size * (config.max_staleness + 1))
+    if groups < wanted and "trainer.fully_async.num_parallel_generation_workers" in config._written_keys:
+        yield f"num_parallel_generation_workers={wanted} is never reached: the staleness bound admits {groups} groups"
+    if groups * samples > 2 * slots:  # a short queue keeps the slots full
+        yield (
+            f"{groups} groups x {samples} trials = {groups * samples} may be open, against n_concurrent_trials={slots} "
+            "slots: the others queue, and their time limits start when they do"
+        )
+
+
+def _error_lists(config: Config) -> Iterator[str]:
+    harbor = config.terminal_bench_config.harbor
+    lists = [set(harbor.passthrough_exceptions), set(harbor.mask_exceptions), set(harbor.zero_exceptions)]
+    if repeated := sorted(name for name in set.union(*lists) if sum(name in names for names in lists) > 1):
+        yield f"In two error lists, where passthrough wins over mask and mask over zero: {', '.join(repeated)}"
+    own_code = [config.environment_class, *(path for path in (harbor.name, harbor.import_path) if path and ":" in path)]
+    known = libraries.class_names(own_code)
+    for name in sorted(set.union(*lists, harbor.exclude_exceptions, harbor.include_exceptions) - known):
+        yield f"No installed library defines {name}, so listing it catches nothing.{suggestion(name, known)}"

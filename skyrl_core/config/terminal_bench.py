@@ -1,0 +1,220 @@
+"""The `terminal_bench_config` settings, which recipe files call `terminal_bench`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from skyrl_core.config.base import Fraction, LogLevel, Section, user_path
+from skyrl_core.trajectory import Treatment
+
+TestShaper = Literal["pass_ratio", "effective_pass_ratio", "original", "weighted", "threshold", "binary_partial"]
+TranscriptShaper = Literal["thinking_length", "format_quality", "command_quality"]
+Share = Annotated[float, Field(ge=0, le=1)]
+EXTRA_BODY_TYPES = {"chat_template_kwargs": dict, "response_prefix": str, "max_tokens": int}
+
+
+class HintModel(Section):
+    model_config = ConfigDict(extra="allow")
+
+    name: str | None = None
+
+
+class Harbor(Section):
+    name: str = "terminus-2"
+    """The agent: `terminus-2`, `bash-block` for small models, another of Harbor's, or `module:Class`."""
+    agent_kwargs: dict[str, Any] = {}
+    """Further arguments of the agent."""
+    environment_type: str = "daytona"
+    """The sandbox: `bubblewrap`, `apptainer`, or any of Harbor's."""
+    import_path: str | None = None
+    """A Harbor environment as `module:Class`, in place of `environment_type`."""
+    environment_kwargs: dict[str, Any] = {}
+    """Further arguments of the sandbox."""
+    max_episodes: PositiveInt = 16
+    """The most turns that terminus-2 or bash-block takes. A turn that is cut at the length limit counts."""
+    n_concurrent_trials: PositiveInt = 16
+    """The most trials that run at once, over all rollout workers."""
+    override_timeout_sec: PositiveFloat | None = None
+    """Replaces the task's time limit for the agent, in training."""
+    eval_timeout_override_sec: PositiveFloat | None = 900
+    """The same in evaluation; null for the limit of training."""
+    timeout_multiplier: PositiveFloat = 1.0
+    """Scales all of a trial's time limits."""
+    verifier_override_timeout_sec: PositiveFloat | None = None
+    """Replaces the task's time limit for the verifier."""
+    override_cpus: PositiveInt | None = None
+    """Replaces the task's request."""
+    override_memory_mb: PositiveInt | None = None
+    """Replaces the task's request."""
+    override_storage_mb: PositiveInt | None = None
+    """Replaces the task's request."""
+    auto_snapshot: bool = False
+    """Daytona only: build each image once."""
+    extra_body: dict[str, Any] = {}
+    """Defaults for every chat request. The gateway reads `chat_template_kwargs`, `response_prefix` and `max_tokens`."""
+    response_prefix: str | None = None
+    """Every reply starts with this text, which is not trained."""
+    reasoning_effort: str | None = None
+    """A variable for the chat template."""
+    enable_summarize: bool = True
+    """terminus-2 summarises its history near the limit, which starts a branch. Otherwise an overflow ends the trial."""
+    proactive_summarization_threshold: NonNegativeInt = 8000
+    """It does so once it estimates that fewer tokens are free."""
+    interleaved_thinking: bool = False
+    """terminus-2 keeps earlier reasoning in its history."""
+    strict_json_parser: bool = False
+    """terminus-2 repairs no reply, and treats its parser's warnings as errors."""
+    store_all_messages: bool = True
+    """terminus-2 puts the chat into `result.json`."""
+    trajectory_config: dict[Literal["raw_content", "linear_history"], bool] = {}
+    """How terminus-2 writes `trajectory.json`."""
+    record_terminal_session: bool = True
+    """terminus-2 records the terminal with asciinema."""
+    enable_pane_logging: bool = True
+    """terminus-2 writes the terminal's output to `terminus_2.pane`."""
+    enable_episode_logging: bool = True
+    """terminus-2 writes each turn's prompt and reply, cut ones too, to `episodes.jsonl`."""
+    log_level: LogLevel = "WARNING"
+    """For Harbor's lines in the rollout workers' logs."""
+    enable_error_classification: bool = False
+    """Treat errors by the lists below. When false, one error masks its whole group."""
+    passthrough_exceptions: list[str] = []
+    """Errors after which the verifier's reward stands and the tokens are trained."""
+    mask_exceptions: list[str] = [
+        "DaytonaError",
+        "EnvironmentStartTimeoutError",
+        "NetworkError",
+        "ConnectionError",
+        "RewardFileNotFoundError",
+        "RewardFileEmptyError",
+    ]
+    """Errors that take the episode out of training and out of the baseline."""
+    zero_exceptions: list[str] = ["AgentTimeoutError", "ContextLengthExceededError"]
+    """Errors that score 0 in the baseline, without training the tokens."""
+    default_error_treatment: Treatment = "zero"
+    """For an unlisted error that is not an infrastructure fault."""
+    max_retries: NonNegativeInt = 2
+    """Further attempts after an error. An episode that ran out of time or context gets none."""
+    min_wait_sec: NonNegativeFloat = 1.0
+    """The wait before the first. Jitter shortens each wait by up to half."""
+    wait_multiplier: PositiveFloat = 2.0
+    """Each further wait is this many times longer."""
+    max_wait_sec: NonNegativeFloat = 60.0
+    """The longest wait."""
+    exclude_exceptions: list[str] = []
+    """Errors that are not retried, beside those that Harbor holds to be permanent."""
+    include_exceptions: list[str] = []
+    """If not empty, only these errors are retried, also where Harbor holds them to be permanent."""
+    reward_weights: dict[str, float] = {}
+    """The reward is this weighted sum of the keys of `reward.json`. When empty, it is `reward`, or the only key."""
+    enable_reward_shaping: bool = False
+    """Replace the verifier's reward by the shaper's."""
+    reward_shaper: Literal[TestShaper, TranscriptShaper, "composite"] = "pass_ratio"
+    """docs/rewards.md has the formulas."""
+    reward_parser: Literal["pytest", "unittest", "jest", "generic"] | None = None
+    """The format of the tests' output; null to detect it."""
+    reward_shaping_fallback: bool = True
+    """Where that output cannot be read, keep the verifier's reward. Otherwise it counts as 0."""
+    reward_threshold: Share = 1.0
+    """`threshold` gives 1 from this share of passed tests."""
+    below_threshold_scale: Share = 0.5
+    """Below it, the share times this."""
+    partial_threshold: Share = 0.9
+    """`binary_partial` gives partial credit from this share."""
+    partial_credit: Share = 0.5
+    """That credit."""
+    thinking_target_tokens: NonNegativeFloat = 750
+    """`thinking_length` is highest at this many tokens of reasoning a turn."""
+    thinking_sigma_tokens: PositiveFloat = 250
+    """The width of its bell curve."""
+    thinking_min_turns_ratio: Fraction = 0.5
+    """It is scaled down where a smaller share of turns has reasoning."""
+    command_quality_min_turns: NonNegativeInt = 2
+    """`command_quality` is 0.5 with fewer observations."""
+    composite_components: dict[Literal["verifier", TranscriptShaper], NonNegativeFloat] = {}
+    """The weights of `composite`. When empty, `verifier` has 0.55 and the other three 0.15."""
+    composite_verifier_shaper: TestShaper = "pass_ratio"
+    """The shaper of its `verifier` part."""
+    collect_rollout_details: bool = False
+    prm: HintModel = HintModel()
+    pool_size: PositiveInt | None = None
+    acquire_timeout: PositiveFloat | None = None
+    env_cpu: PositiveInt | None = None
+    env_memory_gb: PositiveInt | None = None
+    env_disk_gb: PositiveInt | None = None
+
+    @field_validator("extra_body")
+    @classmethod
+    def _readable_by_the_gateway(cls, body: dict[str, Any]) -> dict[str, Any]:
+        for name, kind in EXTRA_BODY_TYPES.items():
+            value: Any = body.get(name)
+            if value is not None and (type(value) is not kind or (isinstance(value, int) and value < 1)):
+                raise ValueError(f"{name} must be a {'positive ' * (kind is int)}{kind.__name__}")
+        return body
+
+    @property
+    def composite_weights(self) -> dict[Any, float]:
+        standard = {"verifier": 0.55, "thinking_length": 0.15, "format_quality": 0.15, "command_quality": 0.15}
+        return {name: weight for name, weight in (self.composite_components or standard).items() if weight}
+
+    @property
+    def shapers(self) -> set[str]:
+        """Those in use, with `composite` taken apart."""
+        if not self.enable_reward_shaping:
+            return set()
+        if self.reward_shaper != "composite":
+            return {self.reward_shaper}
+        return {self.composite_verifier_shaper if name == "verifier" else name for name in self.composite_weights}
+
+    @property
+    def sandbox(self) -> str:
+        return self.import_path or self.environment_type
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return effort | (self.extra_body.get("chat_template_kwargs") or {})
+
+
+class ModelInfo(Section):
+    max_input_tokens: PositiveInt = 32768
+    """The gateway refuses a longer prompt."""
+    max_output_tokens: PositiveInt = 8192
+    """A second limit on one reply, beside `max_generate_length`."""
+    input_cost_per_token: NonNegativeFloat = 0.0
+    """For the cost in terminus-2's records."""
+    output_cost_per_token: NonNegativeFloat = 0.0
+    """The same."""
+
+
+class Archiving(Section):
+    enabled: bool = False
+    archive_every_steps: PositiveInt = 5
+    archive_dir: str | None = None
+    compression: str = "gz"
+    delete_after_archive: bool = True
+    min_trials_to_archive: PositiveInt = 1
+
+
+class TraceUpload(Section):
+    enabled: bool = False
+    repo_org: str | None = None
+    episodes: Literal["last", "all"] = "last"
+    dataset_type: str = "SFT"
+    cleanup: bool = True
+
+
+class TerminalBench(Section):
+    trials_dir: str | None = None
+    """Where Harbor writes its trials; null for `trace_jobs/` in the run's folder."""
+    harbor: Harbor = Harbor()
+    model_info: ModelInfo = ModelInfo()
+    archiving: Archiving = Archiving()
+    trace_upload: TraceUpload = TraceUpload()
+    prm: HintModel = HintModel()
+
+    @field_validator("trials_dir")
+    @classmethod
+    def _absolute(cls, path: str | None) -> str | None:
+        """Workers read it, and their working directory may be another."""
+        return path and str(user_path(path))

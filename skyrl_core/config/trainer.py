@@ -1,0 +1,198 @@
+"""The `trainer` settings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from skyrl_core.config.base import LogLevel, Section
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Guard(Section):
+    enabled: bool = False
+    warmup_steps: NonNegativeInt = 0
+
+
+class Algorithm(Section):
+    advantage_estimator: str = "grpo"
+    """How rewards become advantages."""
+    grpo_norm_by_std: bool = True
+    """`grpo` divides by the group's standard deviation."""
+    rloo_n_min_group_size: Annotated[int, Field(ge=2)] = 4
+    """Under `rloo_n`, a group with fewer unmasked episodes gets zero advantages."""
+    rloo_n_filter_zero_reward_groups: bool = True
+    policy_loss_type: str = "regular"
+    """The clipped loss."""
+    loss_reduction: Literal[
+        "token_mean", "sequence_mean", "seq_mean_token_sum_norm", "seq_mean_token_sum_norm_global"
+    ] = "token_mean"
+    """How token losses are weighted over the whole batch."""
+    eps_clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The ratio is clipped below at 1 minus this."""
+    eps_clip_high: NonNegativeFloat = 0.2
+    """The ratio is clipped above at 1 plus this."""
+    clip_reference: Literal["learner", "sampler"] = "learner"
+    """Whose logprob the ratio is taken against: the learner's at the start of the step, or the engine's."""
+    use_tis: bool = True
+    """With the learner as reference, weight each token by its truncated importance ratio to the engine."""
+    tis_imp_ratio_cap: PositiveFloat = 2.0
+    """Where that ratio is truncated."""
+    use_kl_loss: bool = True
+    """Add the k3 estimate of the KL divergence from the reference model, as a mean over episodes."""
+    kl_loss_coef: NonNegativeFloat = 0.001
+    """Its weight. At 0, no reference model is built."""
+    use_entropy_loss: bool = False
+    """Subtract the mean entropy of the trained tokens."""
+    entropy_loss_coef: NonNegativeFloat = 0.01
+    """Its weight."""
+    use_kl_in_reward: bool = False
+    z_clip: Guard = Guard()
+    stale_clip: Guard = Guard()
+
+
+class Model(Section):
+    path: str | None = None
+    """A Hugging Face model id, or a folder in that format. For the reference, null means the policy's."""
+
+
+class Optimizer(Section):
+    lr: NonNegativeFloat = 1e-6
+    """The peak learning rate."""
+    num_warmup_steps: NonNegativeInt = 0
+    """Step t of these trains at t / `num_warmup_steps` of the peak."""
+    scheduler: Literal["constant_with_warmup", "constant", "linear", "cosine"] = "constant_with_warmup"
+    """After the warm-up the rate stays, or falls so that it would be 0 one step past the last."""
+    optimizer: str = "AdamW"
+    optimizer_kwargs: dict[str, Any] = {}
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's decoupled weight decay."""
+    adam_betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """AdamW's decay rates."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The gradient's global norm is clipped to this."""
+
+
+class Fsdp(Section):
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimiser state in host memory."""
+    reshard_after_forward: bool = True
+    """Free a layer's gathered weights after its forward pass."""
+    fsdp_size: int = -1
+    """Ranks that share one copy of the model; -1 for all."""
+    expert_model_parallel_size: PositiveInt = 1
+    moe_router_replay: bool = False
+    moe_grouped_gemm: bool = False
+    ep_comm_backend: str = "torch"
+
+
+class Policy(Section):
+    model: Model = Model()
+    optimizer_config: Optimizer = Optimizer()
+    fsdp_config: Fsdp = Fsdp()
+    megatron_config: dict[str, Any] = {}
+
+
+class Reference(Section):
+    model: Model = Model()
+    fsdp_config: Fsdp = Fsdp()
+    megatron_config: dict[str, Any] = {}
+
+
+class Placement(Section):
+    colocate_all: bool = True
+    """Put the engines on the learner's GPUs and train synchronously."""
+    policy_num_nodes: PositiveInt = 1
+    """Nodes for the learner."""
+    policy_num_gpus_per_node: PositiveInt = 4
+    """Learner ranks on each. Without GPUs, a rank is a CPU process."""
+    colocate_policy_ref: bool = True
+    ref_num_nodes: PositiveInt = 1
+    ref_num_gpus_per_node: PositiveInt = 4
+
+
+class FullyAsync(Section):
+    max_staleness_steps: NonNegativeInt = 4
+    """How many steps may lie between a group's oldest token and its training. 0 is synchronous."""
+    num_parallel_generation_workers: PositiveInt = 768
+    """The most groups that run at once."""
+
+
+class Timeouts(Section):
+    startup_sec: PositiveFloat = 1800
+    """For placing the actors and loading the model."""
+    rollout_sec: PositiveFloat = 7200
+    """For a rollout worker that has groups to finish one of them."""
+    learner_sec: PositiveFloat = 7200
+    """For one step's updates, or an export."""
+    sync_sec: PositiveFloat = 600
+    """For one weight sync."""
+
+
+class RopeScaling(Section):
+    rope_type: Literal["yarn", "linear"] | None = None
+    """Stretch the model's positions, in the learner, the reference, the engines and exports."""
+    factor: Annotated[float, Field(ge=1)] | None = None
+    """By how much."""
+    original_max_position_embeddings: PositiveInt | None = None
+    """The positions that the model was trained on; null for its config's."""
+
+
+class Trainer(Section):
+    strategy: str = "fsdp2"
+    seed: NonNegativeInt = 42
+    """Seeds the order of tasks, sampling, and generated tasks."""
+    algorithm: Algorithm = Algorithm()
+    policy: Policy = Policy()
+    ref: Reference = Reference()
+    placement: Placement = Placement()
+    fully_async: FullyAsync = FullyAsync()
+    timeouts: Timeouts = Timeouts()
+    rope_scaling: RopeScaling = RopeScaling()
+    epochs: PositiveInt = 1
+    """Passes over the training tasks."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many steps, if the epochs last that long."""
+    train_batch_size: PositiveInt = 1024
+    """Groups in a step."""
+    policy_mini_batch_size: PositiveInt | None = None
+    """Groups in an update. It must divide `train_batch_size`, which null stands for."""
+    update_epochs_per_batch: PositiveInt = 1
+    """Passes over a step's mini-batches."""
+    micro_train_batch_size_per_gpu: PositiveInt = 1
+    """Episodes packed into one forward and backward pass. It changes memory and speed, not the gradient."""
+    micro_forward_batch_size_per_gpu: PositiveInt = 1
+    """The same for passes without a gradient: the reference's, and the policy's before several updates."""
+    skip_zero_advantages: bool = True
+    """Without a KL or entropy term, do not run episodes whose advantage is 0. The update is the same."""
+    gradient_checkpointing: bool = True
+    """Recompute activations in the backward pass, to save memory."""
+    gradient_checkpointing_use_reentrant: bool = False
+    use_sample_packing: bool = True
+    flash_attn: bool = True
+    max_prompt_length: PositiveInt = 512
+    eval_before_train: bool = True
+    """Evaluate the untrained model, as step 0."""
+    eval_interval: int = 5
+    """Evaluate after every this many steps, and after the last. 0 or less turns both off."""
+    eval_batch_size: PositiveInt = 1024
+    """The most validation tasks that run at once. All of them are evaluated."""
+    run_name: Annotated[str, Field(pattern=r"^[^/.][^/]*$")] | None = None
+    """The run's folder under `experiments_dir`; null for a timestamp."""
+    export_path: str | None = None
+    """Where exports go; null for `exports/` in the run's folder."""
+    hf_save_interval: int = -1
+    """Also export after every this many steps. The final model is always exported."""
+    log_level: LogLevel = "INFO"
+    """For the driver's own lines, in `logs/train.log` and on the console."""
+    ckpt_interval: int = 10
+    ckpt_path: str | None = None
+    max_ckpts_to_keep: int = 2
+    resume_mode: Literal["latest", "none", "from_path"] | None = "latest"
+    hf_hub_repo_id: str | None = None
+    hf_hub_private: bool = False
+    hf_hub_revision: str = "main"
+    enable_db_registration: bool = False
+    project_name: str = "skyrl"
+    logger: str | list[str] = "console"
+    tracker_commit_each_step: bool = False

@@ -1,0 +1,146 @@
+"""A vLLM server that somebody else runs, behind the methods of `Engine`."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from skyrl_core.inference import cpu
+from skyrl_core.inference.engine import EngineSettings, checked_reply
+from skyrl_core.process import NO_PHONING_HOME, redirect_output
+from skyrl_core.trajectory import Reply, Sampling
+
+_CONNECT_SEC = 30
+
+
+def server_url(address: str) -> str:
+    return (address if "://" in address else f"http://{address}").rstrip("/").removesuffix("/v1")
+
+
+def server_command(settings: EngineSettings) -> str:
+    """Starts a server that suits this run, given `--host` and `--port`."""
+    variables = NO_PHONING_HOME | {"VLLM_SERVER_DEV_MODE": "1"}
+    arguments = settings.fixed_arguments() | {"weight_transfer_config": {"backend": settings.transport}}
+    if overrides := settings.vllm_arguments.get("hf_overrides"):
+        arguments["hf_overrides"] = overrides
+    if settings.device == "cpu":
+        variables |= cpu.ENVIRONMENT
+        cache = settings.vllm_arguments["kv_cache_memory_bytes"]
+        arguments |= {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": cache}
+    words = ["env", *(f"{name}={value}" for name, value in variables.items()), "vllm", "serve", settings.model_dir]
+    for name, value in arguments.items():
+        if value is not False:
+            words.append(f"--{name.replace('_', '-')}")
+        if not isinstance(value, bool):
+            words.append(value if isinstance(value, str) else json.dumps(value))
+    return shlex.join(words)
+
+
+class RemoteEngine:
+    def __init__(self, settings: EngineSettings, address: str, log_file: Path | None = None) -> None:
+        if log_file:
+            redirect_output(log_file)
+        self._settings, self._url = settings, server_url(address)
+        self._requests = 0
+        self._transfer_error: Exception | None = None
+        self._joined = False
+
+    async def start(self) -> None:
+        key = os.environ.get("VLLM_API_KEY")
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            # Idle connections close before the server's five seconds, or a request could meet one that is closing.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SEC),  # a request may be held; the driver has deadlines
+        )
+        try:
+            self._check((await self._call("POST", "collective_rpc", method="engine_arguments"))["results"][0])
+        except RuntimeError as error:
+            raise RuntimeError(f"{error}. Start it with: {server_command(self._settings)}") from None
+        await self._call("POST", "update_weight_version", new_version="0")
+
+    def _check(self, found: dict[str, Any]) -> None:
+        """A server that samples or reports differently would corrupt the importance weights."""
+        wanted = self._settings.fixed_arguments() | {"weight_transfer_backend": self._settings.transport}
+        wanted |= {"data_parallel_size": 1, "pipeline_parallel_size": 1}
+        wanted["max_model_len"] = max(wanted["max_model_len"], found["max_model_len"])
+        if wrong := [f"{name}={found[name]} (needs {value})" for name, value in wanted.items() if found[name] != value]:
+            raise RuntimeError(f"The server at {self._url} has {', '.join(wrong)}")
+
+    async def _call(self, verb: str, route: str, **body: Any) -> Any:
+        try:
+            async with self._session.request(verb, f"{self._url}/{route}", json=body or None) as response:
+                text = await response.text()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise RuntimeError(f"The server at {self._url} does not answer: {error}") from None
+        if not response.ok:
+            raise RuntimeError(f"The server at {self._url} answers /{route} with {response.status}: {text[:300]}")
+        return json.loads(text or "null")
+
+    async def generate(
+        self, prompt_ids: list[int], sampling: Sampling, max_tokens: int, seed: int, ignore_stop: bool = False
+    ) -> tuple[Reply, int]:
+        arguments = self._settings.sampling_arguments(sampling, max_tokens, seed, ignore_stop)
+        self._requests += 1
+        try:
+            answer = await self._call("POST", "inference/v1/generate", token_ids=prompt_ids, sampling_params=arguments)
+        finally:
+            self._requests -= 1
+        (choice,) = answer["choices"]
+        logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        spans = [(span["version"], span["start"], span["end"]) for span in choice["weight_versions"]]
+        kept = choice["sampling_mask"] if self._settings.records_kept_sets else None
+        return checked_reply(choice["token_ids"], logprobs, spans, kept, choice["finish_reason"]), self._requests
+
+    async def pause(self) -> None:
+        await self._call("POST", "pause?mode=keep&clear_cache=true")
+
+    async def resume(self) -> None:
+        await self._call("POST", "resume")
+
+    async def join_transfer(self, init_info: dict[str, Any]) -> None:
+        self._joined = True
+        await self._transfer("init_weight_transfer_engine", init_info=init_info)
+
+    async def start_update(self) -> None:
+        await self._call("POST", "start_weight_update")
+
+    async def receive_update(self, update_info: dict[str, Any]) -> None:
+        await self._transfer("update_weights", update_info=update_info)
+
+    async def _transfer(self, route: str, **body: Any) -> None:
+        try:
+            await self._call("POST", route, **body)
+        except RuntimeError as error:
+            self._transfer_error = error  # for `ping`, since the learner is blocked in a collective
+            raise
+
+    async def finish_update(self, version: int) -> None:
+        await self._call("POST", "finish_weight_update", weight_version=str(version))
+
+    async def tensor_layout(self) -> dict[str, tuple[list[str], list[int]]]:
+        return (await self._call("POST", "collective_rpc", method="tensor_layout"))["results"][0]
+
+    async def digests(self, names: list[str]) -> list[list[str]]:
+        return (await self._call("POST", "collective_rpc", method="digests", args=[names]))["results"]
+
+    async def statistics(self) -> dict[str, float]:
+        """The server publishes its own, at `/metrics`."""
+        return {}
+
+    async def ping(self) -> int:
+        await self._call("GET", "health")
+        if self._transfer_error:
+            raise RuntimeError(f"a weight transfer failed: {self._transfer_error}")
+        return self._requests
+
+    async def close(self) -> None:
+        """The server goes on, with the last weights."""
+        try:
+            if self._joined:
+                await self._call("POST", "shutdown_weight_transfer_engine")
+        finally:
+            await self._session.close()

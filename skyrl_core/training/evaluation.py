@@ -1,0 +1,67 @@
+"""Plays tasks with a model as it stands: engines and rollout workers, and no learner."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from skyrl_core.algorithms.estimates import scores
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import RunError
+from skyrl_core.tracking.metrics import error_counts, evaluation_metrics
+from skyrl_core.tracking.progress import Progress
+from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.training.dispatcher import Dispatcher
+from skyrl_core.training.fleet import Fleet, within
+from skyrl_core.trajectory import GroupSummary, Task
+
+logger = logging.getLogger(__name__)
+
+
+class Evaluation:
+    step = 0
+
+    def __init__(
+        self, config: Config, fleet: Fleet, tasks: Sequence[Task], folder: RunFolder, progress: Progress
+    ) -> None:
+        self._config, self._fleet, self._tasks, self._folder, self._progress = config, fleet, tasks, folder, progress
+
+    async def run(self) -> str:
+        try:
+            self._progress.phase = "starting the engines and rollout workers"
+            await within(self._config, "startup_sec", "Start-up", self._fleet.start())
+            async with asyncio.TaskGroup() as tasks:
+                watching = tasks.create_task(self._fleet.watch(self._show_load))
+                groups = await Dispatcher(self._config, self._fleet).evaluate(self._tasks, step=0)
+                watching.cancel()
+            self._report(groups)
+        finally:
+            self._progress.phase = "stopping"
+            await self._fleet.close()
+        return f"evaluated {len(groups)} tasks"
+
+    def _show_load(self, trials_in_flight: int) -> None:
+        self._progress.phase = f"evaluating, with {trials_in_flight} trials running"
+
+    def _report(self, groups: Sequence[GroupSummary]) -> None:
+        rewards = [[episode.reward for episode in group.episodes] for group in groups]
+        unmasked = [[reward for reward in task if reward is not None] for task in rewards]
+        found = scores(unmasked, self._config.generator.eval_n_samples_per_prompt)
+        endings = sum(map(error_counts, groups), Counter[str]())
+        tasks = [
+            {"task": task.id, "rewards": task_rewards, "errors": [episode.error for episode in group.episodes]}
+            for task, task_rewards, group in zip(self._tasks, rewards, groups, strict=True)
+        ]
+        summary = {name: asdict(score) for name, score in found.items()}
+        self._folder.write_json("evaluation.json", {"scores": summary, "counts": endings, "tasks": tasks})
+        self._folder.record_step(0, evaluation_metrics(groups))
+        for name, score in found.items():
+            interval = "" if score.low is None else f", 95% interval {score.low:.3f} to {score.high:.3f}"
+            label = name.replace("_at_", "@").replace("_", " ")
+            logger.info("%s: %.3f%s, over %d task(s)", label, score.value, interval, score.tasks)
+        errors = ", ".join(f"{key[7:]} {count}" for key, count in endings.items() if key.startswith("errors/"))
+        if not found:
+            raise RunError(f"Every episode was masked ({errors}); see {self._folder.logs}/rollout-*.log")
+        if errors:
+            logger.warning("Errors, of which masked ones are left out of the scores: %s", errors)
