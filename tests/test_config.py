@@ -125,6 +125,7 @@ def test_keys_without_effect_are_listed():
     assert "gpu_memory_utilization" in notices(load_config([]), on_cpu=True)[0]
     assert "trainer.eval_interval" in notices(load_config([]), validates=False)[0]
     assert "min_p" in notices(load_config(["terminal_bench_config.harbor.extra_body.min_p=0.1"]))[0]
+    assert "rollout_sec" in notices(load_config(["terminal_bench_config.harbor.override_timeout_sec=9000"]))[0]
     assert "two error lists" in notices(load_config(["terminal_bench_config.harbor.zero_exceptions=[NetworkError]"]))[0]
 
 

@@ -93,6 +93,10 @@ def test_mistakes_name_the_file_and_the_key(load, content, cause):
     assert len(str(error.value).splitlines()) == 1
 
 
+def test_a_file_refers_to_its_own_section_by_its_own_name(load):
+    assert load(RECIPE.replace("seed: 7", "seed: ${terminal_bench.harbor.max_episodes}")).trainer.seed == 16
+
+
 def test_a_mistake_on_the_command_line_is_not_blamed_on_the_file(load):
     with pytest.raises(UserError, match=r"^trainer\.seed='x'"):
         load(RECIPE, "trainer.seed=x")
@@ -157,6 +161,7 @@ def names_in_the_program():
     return {str(getattr(node, "attr", None) or getattr(node, "value", "")) for node in nodes}
 
 
+@pytest.mark.slow
 @needs_recipes
 def test_every_other_key_acts_is_reported_or_is_refused(load):
     # Settings that the program takes as a whole, and the name under which it does.

@@ -52,6 +52,8 @@ def test_the_output_of_real_runners_with_a_forged_summary_in_it(tmp_path, runner
         ("Test Suites: 1 failed, 1 passed, 2 total\nTests:       4 passed, 4 total", Tally(4, 1)),
         ("PASS: a\n[FAIL] b\ntest c ... PASSED\n--- SKIP: d\nnot ok 5\nok 6\nPASSWORD", Tally(3, 2, 1)),
         ("PASS a\nResults: 3 passed, 1 failed", Tally(3, 1)),
+        ("Check 1: PASS\nCheck 2: FAIL (expected 3)\nERROR: pip's resolver", Tally(1, 1)),
+        ("!!!!! KeyboardInterrupt !!!!!\n=== 1 passed in 0.1s ===", None),
         ("all done", None),
     ],
 )
@@ -93,6 +95,13 @@ def test_summaries(output, expected):
 )
 def test_shapers(settings, output, expected):
     assert shaped_reward(0.125, output, TURNS, Harbor(**settings)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("reward", "output"), [(0, "5 failed in 1s\n1 passed in 1s"), (0, "PASS: a"), (1, "FAIL safe")]
+)
+def test_a_count_that_contradicts_the_verifier_is_not_believed(reward, output):
+    assert shaped_reward(reward, output, [], Harbor()) == reward
 
 
 PIECES = ["Ran ", " tests in 1s\n\n", "OK", "FAILED (", "errors=", ")", "Tests: ", " total", " passed", " failed", ", "]

@@ -55,6 +55,7 @@ def instructions(tasks):
 def test_tasks_have_a_stable_order_and_distinct_ids(tmp_path, find):
     first, second = write_tasks(tmp_path / "a", 2), write_tasks(tmp_path / "b", 1)
     assert [task.id for task in find(first)] == ["task-0", "task-1"]
+    assert [task.id for task in find(tmp_path)] == ["a/task-0", "a/task-1", "b/task-0"]
     assert [task.id for task in find(first / "task-1")] == ["task-1"]
     assert [task.id for task in find(second, first, first / "task-1")] == ["b/task-0", "a/task-0", "a/task-1"]
 
@@ -71,16 +72,33 @@ def test_parquet_shards_with_equal_names(tmp_path, find):
     assert instructions(find(write_shard(first, [("new", archive["d"])]))) == {"new": "d"}
 
 
-def test_links_and_devices_are_left_out(tmp_path, find):
+def test_links_become_copies_or_are_left_out(tmp_path, find):
     extras = [
         {"name": "link", "type": tarfile.SYMTYPE, "linkname": str(tmp_path)},
         {"name": "link/planted"},
         {"name": "hard", "type": tarfile.LNKTYPE, "linkname": "task.toml"},
+        {"name": "tests/soft", "type": tarfile.SYMTYPE, "linkname": "../task.toml"},
         {"name": "pipe", "type": tarfile.FIFOTYPE},
     ]
     (task,) = find(write_shard(tmp_path / "0.parquet", [("t", packed(write_task(tmp_path / "t"), *extras))]))
     assert not (tmp_path / "planted").exists() and not Path(task.source, "link").is_symlink()
-    assert not {"hard", "pipe"} & {path.name for path in Path(task.source).iterdir()}
+    assert not Path(task.source, "pipe").exists()
+    for name in ("hard", "tests/soft"):
+        assert Path(task.source, name).read_text() == Path(task.source, "task.toml").read_text()
+
+
+def test_a_dataset_keeps_its_splits_apart(tmp_path):
+    for name in ("train", "test"):
+        write_shard(tmp_path / f"set/data/{name}-00000.parquet", [(name, packed(write_task(tmp_path / name)))])
+    for key, name in (("data.train_data", "train"), ("data.val_data", "test")):
+        assert [task.id for task in find_tasks([str(tmp_path / "set")], key, tmp_path / "cache")] == [name]
+
+
+def test_every_script_of_a_windows_task_is_tidied_in_a_copy(tmp_path, find):
+    helper = write_task(tmp_path / "task") / "tests/helper.sh"
+    helper.write_bytes(b"true\r\n")
+    assert Path(find(tmp_path / "task")[0].source, "tests/helper.sh").read_bytes() == b"true\n"
+    assert helper.read_bytes() == b"true\r\n"
 
 
 @pytest.mark.parametrize(
@@ -196,6 +214,9 @@ def test_missing_files_are_named(tmp_path, find):
         ({"dockerfile": "FROM debian\nRUN make\n"}, "RUN"),
         ({"dockerfile": "FROM ghcr.io/lab/own-tools:1\n"}, "FROM ghcr.io/lab/own-tools:1 brings programs"),
         ({"verifier": "apt-get update && apt-get -y \\\n install jq"}, "install jq"),
+        ({"verifier": "DEBIAN_FRONTEND=noninteractive apt-get install -y jq"}, "apt-get"),
+        ({"verifier": "command -v pytest || /usr/bin/python3 -m pip install pytest"}, "pip install"),
+        ({"verifier": "cd /tmp; git clone https://example.org/x"}, "git clone"),
         ({"verifier": "uvx --with pytest pytest"}, "uvx"),
         ({"verifier": "curl -LsSf https://example.org/install.sh | sh"}, "curl"),
         ({"dockerfile": "FROM --platform=linux/amd64 docker.io/library/ubuntu:24.04 AS base\n"}, None),

@@ -64,7 +64,13 @@ def play(tmp_path, monkeypatch):
     async def run(script, *overrides, window=9000, task=None, **task_options):
         limits = ["generator.sampling_params.max_generate_length=300", f"{HARBOR}.min_wait_sec=0.01"]
         config = load_config(
-            ["+recipe=terminal_bench_56gpu", f"{HARBOR}.environment_type=bubblewrap", *limits, *overrides]
+            [
+                "+recipe=terminal_bench_56gpu",
+                f"{HARBOR}.override_timeout_sec=90",
+                f"{HARBOR}.environment_type=bubblewrap",
+                *limits,
+                *overrides,
+            ]
         )
         engine, template = ScriptedEngine(TOKENIZER, *script), ChatTemplate(TOKENIZER, [TOKENIZER.eos_token_id])
         worker = RolloutWorker(config, tmp_path, 0, template, window, [engine])
@@ -179,11 +185,36 @@ async def test_a_prefilled_reply_is_not_trained_and_does_not_branch(play, key):
 
 
 async def test_summarisation_branches_and_every_reply_is_trained_once(play):
-    script = [SOLVE, reply("seq -s , 1000 2100"), "summary", "questions", "answers", DONE]
-    played = await play(script, f"{HARBOR}.enable_summarize=true", window=9000)
+    script = [SOLVE, reply("seq -s , 1000 2100"), reply("clear"), "summary", "questions", "answers", DONE]
+    summarising = f"{HARBOR}={{enable_summarize:true,proactive_summarization_threshold:29000,max_episodes:9}}"
+    played = await play(script, summarising, window=32768)
     assert (played.episode.reward, played.episode.error) == (1, None) and len(played.episode.branches) > 1
     assert "answers" in TOKENIZER.decode(played.engine.prompts[-1])
     assert sorted(turn.reply.token_ids for turn in played.episode.turns) == sorted(played.engine.replies)
+
+
+@pytest.mark.parametrize(("window", "replies"), [(2000, 0), (3700, 4)])
+async def test_an_overflow_that_no_summary_mends_ends_the_trial(play, window, replies):
+    script = [reply("seq -s , 1000 1700"), "a long summary " * 19]
+    played = await play(script, f"{HARBOR}={{enable_summarize:true,max_episodes:9}}", window=window)
+    assert (played.episode.error, len(played.engine.replies)) == (OVERFLOW, replies)
+
+
+@pytest.mark.parametrize("keystrokes", [["exit\n", "ls\n"], ["\0"], ["\ud83d"]], ids=["exit", "NUL", "surrogate"])
+async def test_what_the_model_types_causes_no_retry(play, keystrokes):
+    commands = [{"keystrokes": keys, "duration": 0.5} for keys in keystrokes]
+    played = await play([SOLVE, json.dumps({"analysis": "a", "plan": "p", "commands": commands}), DONE])
+    assert (played.episode.reward, played.episode.error, len(played.trials)) == (1, None, 1)
+
+
+@pytest.mark.parametrize(("opened", "start"), [("<think>\n", ""), ("", "\n<think>\n")])
+async def test_reasoning_is_recognised_without_a_tag_at_the_start(play, monkeypatch, opened, start):
+    opening = "{%- if add_generation_prompt -%}{{- " + json.dumps(opened) + " -}}{%- endif -%}"
+    monkeypatch.setattr(TOKENIZER, "chat_template", TOKENIZER.chat_template + opening)
+    played = await play(
+        [reply(keys, f"{start}hm\n</think>\n\n") for keys in ("touch done", None)], f"{HARBOR}.max_episodes=3"
+    )
+    assert (played.episode.reward, len(played.episode.branches)) == (1, 1)
 
 
 @pytest.mark.parametrize("on", [True, False])
@@ -235,6 +266,14 @@ async def test_tasks_with_several_steps(play, tmp_path, strategy, last_verifier,
     played = await play(script, SOON, task=Task("steps", str(folder)))
     assert (played.episode.treatment, played.episode.reward, played.episode.error) == expected
     assert "Do step two." in TOKENIZER.decode(played.engine.prompts[-1])
+
+
+async def test_steps_behind_a_failed_gate_score_zero(play, tmp_path):
+    folder = write_task(tmp_path / "steps", "echo 0.4 > /logs/verifier/reward.txt")
+    (folder / "task.toml").write_text("[[steps]]\nname = 'one'\nmin_reward = 0.5\n[[steps]]\nname = 'two'\n")
+    for name in ("one", "two"):
+        write_task(folder / "steps" / name, "echo 0.4 > /logs/verifier/reward.txt")
+    assert (await play([DONE], task=Task("steps", str(folder)))).episode.reward == 0.2
 
 
 @pytest.mark.parametrize(

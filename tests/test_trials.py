@@ -87,8 +87,10 @@ async def test_the_agent_keeps_its_shell_and_sees_output(play, tokenizer):
         (["DONE"], {}, ("passthrough", 0, None)),
         ([RuntimeError("down")], {}, ("mask", None, "InternalServerError")),
         ([block("seq 999")], {"window": 400}, ("zero", 0, "ContextLengthExceededError")),
+        (["DONE"], {"verifier": f"uvx pytest; {CHECK}"}, ("mask", None, "SandboxError")),
+        (["DONE"], {"verifier": f"the-tool-to-write; {CHECK}"}, ("passthrough", 0, None)),
     ],
-    ids=["failed", "dead engine", "overflow"],
+    ids=["failed", "dead engine", "overflow", "the host lacks a test tool", "the agent wrote no tool"],
 )
 async def test_endings(play, script, options, expected):
     episode, _ = await play(script, **options)

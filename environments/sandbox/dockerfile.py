@@ -20,11 +20,16 @@ ROOT_USERS = ("root", "0", "root:root", "0:0")
 _IGNORED = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
 _BARE_SYSTEMS = {"debian", "ubuntu", "alpine", "busybox", "fedora", "rockylinux", "almalinux", "scratch"}
-# A line that fetches something, and has no `||` to go on without it.
+# A command that fetches something, with no `||` after it to go on without.
 _DOWNLOAD = re.compile(
-    r"^(?!.*\|\|)(?:[^#\n]*&&)?[ \t]*(?:sudo )?"
-    r"(?:(?:apt(?:-get)?|dnf|yum|npm|(?:uv |python3? -m )?pip3?)(?: +-\S+)* +install"
-    r"|apk add|uvx|(?:curl|wget) .*https://)\b.*",
+    r"^(?:[^#\n]*(?:&&|;|\|\|))?[ \t]*(?:sudo +|\w+=\S* +)*(?:\S*/)?"
+    r"(?:(?:apt(?:-get)?|dnf|yum|npm|(?:uv |python[\d.]* -m )?pip3?)(?: +-\S+)* +install"
+    r"|apk add|uvx|uv (?:add|sync|run +--with)|(?:curl|wget|git clone) .*https://)\b(?!.*\|\|).*",
+    re.MULTILINE,
+)
+_MISSING_TOOL = re.compile(
+    r"^/tests/test\.sh: line \d+: (python3?|pytest|pip3?|uvx?|node|np[mx]|go|cargo|java|mvn|make|gcc|jq|bc|curl): "
+    r"command not found|^\S+: No module named (pytest)$",
     re.MULTILINE,
 )
 _WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|[^\s"'\\])+""")
@@ -51,6 +56,12 @@ def unsupported_reason(environment_dir: Path) -> str | None:
     except SandboxError as error:
         return str(error)
     return None
+
+
+def missing_test_tool(test_output: str) -> str | None:
+    """A tool that the tests wanted and the host lacks. The system is read-only, so no agent can have removed it."""
+    names = {match[1] or match[2] for match in _MISSING_TOOL.finditer(test_output)}
+    return next((name for name in sorted(names) if not shutil.which(name, path=BASE_ENV["PATH"])), None)
 
 
 def refusal(reason: str) -> SandboxError:

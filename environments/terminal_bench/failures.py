@@ -8,7 +8,6 @@ from harbor.trial.errors import AgentTimeoutError
 from harbor.verifier.verifier import AddTestsDirError, DownloadVerifierDirError
 
 from environments.sandbox.errors import SandboxError, SandboxKilledError
-from environments.terminal_bench.shaping import RewardKeyError
 from skyrl_core.rollout.environment import Failure
 
 # An error that one of these libraries defines comes from a sandbox provider, or from our endpoint.
@@ -20,8 +19,6 @@ _NOT_THE_MODEL = (FailureCause.SANDBOX_FAILED, FailureCause.MODEL_PROVIDER_FAILE
 def describe(error: BaseException, *, agent_started: bool, time_limit_sec: float | None = None) -> Failure:
     if isinstance(error, SandboxKilledError) or isinstance(error.__cause__, SandboxKilledError):
         return Failure.of(error, infrastructure=not agent_started, out_of_budget=agent_started)
-    if isinstance(error, RewardKeyError):
-        return Failure.of(error, infrastructure=True, permanent=True)
     if _defined_in(error, _PROVIDER_PACKAGES):  # before Harbor's table, where their names mean litellm's classes
         return Failure.of(error, infrastructure=True)
     policy = policy_for(type(error).__name__)

@@ -74,6 +74,9 @@ def _from_tests(shaper: str, reward: float, output: str, rules: Harbor) -> float
     tally = read_tally(output, rules.reward_parser)
     if tally is None:
         return reward if rules.reward_shaping_fallback else 0.0
+    # The count has missed something: an earlier suite, or a script that died before its last checks.
+    if (reward <= 0 and not tally.failed) or (reward >= 1 and not tally.passed):
+        return reward
     counted = max(tally.total - tally.skipped, 1)
     effective = (tally.passed + tally.xfailed) / counted
     partial = rules.partial_credit if effective >= rules.partial_threshold else 0.0

@@ -16,8 +16,10 @@ _PYTEST = re.compile(
 )
 _UNITTEST = re.compile(r"^Ran (\d{1,9}) tests? in \S+\n+(?:OK|FAILED|NO TESTS RAN)(?: \((.*)\))?", re.MULTILINE)
 _JEST = re.compile(r"^Tests: +(.*\d total)", re.MULTILINE)
-_VERDICT = re.compile(
-    r"^(?:[-\[ \t]*(PASS|FAIL|ERROR|SKIP)(?:P?ED)?\b|(ok|not ok) \d|.*\s(PASS|FAIL|ERROR|SKIP)(?:P?ED)?$)", re.MULTILINE
+_VERDICT = re.compile(r"^(?:(ok|not ok) \d|.*?\b(PASS|FAIL|SKIP)(?:P?ED)?\b)", re.MULTILINE)
+# Its summary then counts only the tests that it reached.
+_PYTEST_STOPPED = re.compile(
+    r"^!+ (?:KeyboardInterrupt|Interrupted|stopping after|_pytest\.outcomes\.Exit)", re.MULTILINE
 )
 _TOTALS = re.compile(r"\b(\d{1,9}) (?:tests? )?passed[,;] (\d{1,9}) (?:tests? )?failed\b", re.IGNORECASE)
 
@@ -41,7 +43,7 @@ def _counts(summary: str) -> Counter[str]:
 
 
 def _pytest(text: str) -> Tally | None:
-    if not (summaries := _PYTEST.findall(text)):
+    if not (summaries := _PYTEST.findall(text)) or _PYTEST_STOPPED.search(text):
         return None
     count = _counts(summaries[-1])
     failed = count["failed"] + count["error"] + count["errors"]
@@ -72,7 +74,7 @@ def _generic(text: str) -> Tally | None:
     if totals := _TOTALS.findall(text):
         return Tally(*map(int, totals[-1]))
     count = Counter("".join(groups) for groups in _VERDICT.findall(text))
-    return Tally(count["PASS"] + count["ok"], count["FAIL"] + count["ERROR"] + count["not ok"], count["SKIP"])
+    return Tally(count["PASS"] + count["ok"], count["FAIL"] + count["not ok"], count["SKIP"])
 
 
 _PARSERS: dict[str, Callable[[str], Tally | None]] = {

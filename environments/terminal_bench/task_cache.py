@@ -103,22 +103,29 @@ def _unpack(archive: object, folder: Path) -> None:
     size = 0
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         for count, member in enumerate(tar, 1):
-            size += member.size
+            name = _inside(member.name)
+            # A link becomes a copy of its file, so nothing that is written later can be led outside.
+            content = _linked_file(tar, member) if member.issym() or member.islnk() else member
+            size += content.size if content else 0
             if size > MOST_TASK_BYTES or count > MOST_TASK_FILES:
                 raise ValueError(f"a task may have {MOST_TASK_BYTES >> 30} GiB in {MOST_TASK_FILES} files")
-            _inside(member.name)
-            if member.isfile() or member.isdir():  # links and devices are left out
-                tar.extract(member, folder, filter="data")
+            if content and (content.isfile() or (content is member and member.isdir())):
+                tar.extract(content.replace(name=str(name), deep=False), folder, filter="data")
     if not (folder / "task.toml").exists():
         raise ValueError("the archive has no task.toml at its top")
 
 
+def _linked_file(tar: tarfile.TarFile, link: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    target = os.path.normpath(os.path.join(os.path.dirname(link.name) if link.issym() else "", link.linkname))
+    return next((member for member in tar.getmembers() if os.path.normpath(member.name) == target), None)
+
+
 def tidied(task: Path, cache: Path) -> Path:
     """The task, or a copy without the byte-order marks that Harbor keeps and the CRLFs that break a shell."""
-    patterns = ["instruction.md", "tests/test.sh", "solution/solve.sh"]
-    patterns += ["task.toml", "steps/*/workdir/setup.sh", *(f"steps/*/{pattern}" for pattern in patterns)]
     changed = {}
-    for path in (path for pattern in patterns for path in task.glob(pattern) if path.is_file()):
+    for path in task.rglob("*"):
+        if not (path.suffix == ".sh" or path.name in ("task.toml", "instruction.md")) or not path.is_file():
+            continue
         if (content := _plain(path)) is not None:
             changed[path.relative_to(task)] = content
     if not changed:

@@ -14,6 +14,8 @@ from skyrl_core.errors import UserError
 from skyrl_core.trajectory import Task
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SPLIT = re.compile(r"/(train|validation|val|dev|test)[-_./]")
+_DEEPEST = 4
 _MOST_NAMED = 5
 
 
@@ -22,7 +24,7 @@ def find_tasks(sources: Sequence[str], key: str, cache: Path) -> list[Task]:
     places: dict[Path, Path] = {}  # where the user would say that a task is, and where it lies
     for source in sources:
         try:
-            places |= _tasks_of(source, cache)
+            places |= _tasks_of(source, cache, "train" if "train" in key else "validation|val|dev|test")
         except UserError as error:
             raise UserError(f"{key}: {source}: {error}") from None
     if not places:
@@ -35,7 +37,7 @@ def find_tasks(sources: Sequence[str], key: str, cache: Path) -> list[Task]:
     return [Task(str(place.relative_to(common)), str(folder)) for place, folder in folders.items()]
 
 
-def _tasks_of(source: str, cache: Path) -> dict[Path, Path]:
+def _tasks_of(source: str, cache: Path, split: str) -> dict[Path, Path]:
     label = path = user_path(source)
     # `data/trian` is a misspelt folder, and must not fetch a stranger's dataset.
     from_hub = (
@@ -50,18 +52,29 @@ def _tasks_of(source: str, cache: Path) -> dict[Path, Path]:
     elif not _is_task(path) and not _tasks_in(path):
         shards = sorted(shard for shard in path.rglob("*.parquet") if "/." not in f"/{shard.relative_to(path)}")
         if shards:
-            path = task_cache.extract(shards, cache)
+            path = task_cache.extract(_of_split(shards, path, split), cache)
     elif from_hub:
         path = task_cache.without_links(path, cache)
     if _is_task(path):
         return {label: path}
     if not (folders := _tasks_in(path)):
         raise UserError("it holds no Harbor task (a folder with instruction.md and task.toml), and no parquet rows")
-    return {label / folder.name: folder for folder in folders}
+    return {label / folder.relative_to(path): folder for folder in folders}
 
 
-def _tasks_in(folder: Path) -> list[Path]:
-    return sorted(child for child in folder.iterdir() if not child.name.startswith(".") and _is_task(child))
+def _of_split(shards: list[Path], root: Path, split: str) -> list[Path]:
+    """Where file names tell several splits apart, as on the Hub, held-out tasks must not be trained on."""
+    by_name: dict[str, list[Path]] = {}
+    for shard in shards:
+        named = _SPLIT.search(f"/{shard.relative_to(root)}")
+        by_name.setdefault(named[1] if named else "", []).append(shard)
+    return next((by_name[name] for name in split.split("|") if name in by_name), shards)
+
+
+def _tasks_in(folder: Path, depth: int = _DEEPEST) -> list[Path]:
+    children = sorted(child for child in folder.iterdir() if not child.name.startswith(".") and child.is_dir())
+    nested = ([child] if _is_task(child) else _tasks_in(child, depth - 1) if depth > 1 else [] for child in children)
+    return [task for tasks in nested for task in tasks]
 
 
 def _is_task(folder: Path) -> bool:

@@ -1,19 +1,21 @@
 """Harbor's terminus-2, with the switches that recipes have and Harbor lacks, and with cut replies as turns."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from harbor.agents.terminus_2.terminus_2 import Terminus2
 from harbor.agents.terminus_2.terminus_json_plain_parser import ParseResult, TerminusJSONPlainParser
 from harbor.environments.base import BaseEnvironment
-from harbor.llms.base import LLMResponse, OutputLengthExceededError
+from harbor.llms.base import ContextLengthExceededError, LLMResponse, OutputLengthExceededError
 from harbor.models.agent.context import AgentContext
 
 from environments.terminal_bench.shaping import AgentTurn
 
 # Harbor retries around each call and again around this method. With its recursion, that is 3^cuts requests.
 _query_once = Terminus2._query_llm.__wrapped__
+_UNTYPEABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class StrictParser(TerminusJSONPlainParser):
@@ -84,14 +86,33 @@ class Terminus(Terminus2):
                     self._record(prompt, AgentTurn.cut(again.__context__.truncated_response or ""), cut=True)
                     prompt = str(again)
                 else:
+                    if response.usage is None:  # Harbor invents a reply when even a summary did not help
+                        raise ContextLengthExceededError("The history does not fit, even after a summary")
                     self._record(prompt, AgentTurn(response.reasoning_content or "", response.content), cut=False)
                     return response
             raise _OutOfTurnsError
         finally:
             self._querying = False
 
+    def _unwind_messages_to_free_tokens(self, chat: Any, target_free_tokens: int = 4000) -> None:
+        if not chat.messages:
+            raise ContextLengthExceededError("The first prompt does not fit, and there is nothing to summarise")
+        super()._unwind_messages_to_free_tokens(chat, target_free_tokens)
+
     async def _execute_commands(self, commands: Any, session: Any) -> tuple[bool, str]:
-        timed_out, output = await super()._execute_commands(commands, session)
+        """What the model types must not raise: the error would be retried, and the bad attempt would vanish."""
+        if any(_UNTYPEABLE.search(command.keystrokes) for command in commands):
+            timed_out, output = (
+                False,
+                "Error: nothing was typed, because keystrokes cannot hold a NUL or half a character.",
+            )
+        else:
+            try:
+                timed_out, output = await super()._execute_commands(commands, session)
+            except RuntimeError:
+                if await session.is_session_alive():
+                    raise
+                timed_out, output = False, "The terminal has exited."  # Harbor's loop sees that, and ends
         if commands:
             self.turns[-1].observation = output
         return timed_out, output

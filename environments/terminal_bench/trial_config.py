@@ -29,7 +29,7 @@ _KEY_VARIABLE = "SKYRL_CORE_GATEWAY_KEY"
 
 def trial_config(config: Config, task: Task, name: str, trials_dir: Path, api_base: str) -> TrialConfig:
     harbor = config.terminal_bench_config.harbor
-    time_limit = (task.evaluation and harbor.eval_timeout_override_sec) or harbor.override_timeout_sec
+    time_limit = harbor.eval_timeout_override_sec if task.evaluation else harbor.override_timeout_sec
     return TrialConfig(
         task=TaskConfig(path=Path(task.source)),
         trial_name=name,

@@ -9,6 +9,8 @@ from typing import Any
 from harbor.models.task.config import MultiStepRewardStrategy
 from harbor.trial.trial import Trial
 
+from environments.sandbox.dockerfile import missing_test_tool, refusal
+from environments.sandbox.errors import SandboxError
 from environments.terminal_bench.failures import describe
 from environments.terminal_bench.shaping import RewardKeyError, shaped_reward, verifier_reward
 from environments.terminal_bench.trial_config import trial_config
@@ -48,8 +50,8 @@ class TrialRunner:
                 failures.append(Failure((info.exception_type,), info.exception_message, infrastructure=True))
         try:
             reward = self._reward(trial, shaped=self._harbor.enable_reward_shaping and not task.evaluation)
-        except RewardKeyError as error:
-            return Outcome(None, describe(error, agent_started=True))
+        except (RewardKeyError, SandboxError) as error:
+            return Outcome(None, Failure.of(error, infrastructure=True, permanent=True))
         if result.step_results:  # a step's timeout must not hide that we broke a later one
             failures.sort(key=lambda failure: not failure.infrastructure)
         return Outcome(reward, failures[0] if failures else None)
@@ -91,22 +93,22 @@ class TrialRunner:
         return failures
 
     def _reward(self, trial: Any, *, shaped: bool) -> float | None:
-        """Over the steps that ran. Harbor's own mean would skip one that was not verified."""
+        """Harbor's own mean skips steps without a reward, so failing a `min_reward` could beat passing it."""
         paths, steps = trial.paths, trial.result.step_results
         verified = [(step.verifier_result, paths.step_verifier_dir(step.step_name)) for step in steps or []]
-        verified = verified or [(trial.result.verifier_result, paths.verifier_dir)]
-        if trial.task.config.multi_step_reward_strategy is MultiStepRewardStrategy.FINAL:
-            verified = verified[-1:]
         rewards = []
-        for result, folder in verified:
+        for result, folder in verified or [(trial.result.verifier_result, paths.verifier_dir)]:
             if result is None:
                 return None
             reward = verifier_reward(result.rewards or {}, self._harbor.reward_weights)
-            if shaped:
-                output = _tail(folder / paths.test_stdout_path.name)
-                reward = shaped_reward(reward, output, getattr(trial.agent, "turns", []), self._harbor)
-            rewards.append(reward)
-        return fmean(rewards)
+            output = _tail(folder / paths.test_stdout_path.name)
+            if reward <= 0 and self._harbor.sandbox == "bubblewrap" and (tool := missing_test_tool(output)):
+                raise refusal(f"its tests need {tool}, which the host lacks")
+            turns = getattr(trial.agent, "turns", [])
+            rewards.append(shaped_reward(reward, output, turns, self._harbor) if shaped else reward)
+        rewards += [0.0] * (len(trial.task.config.steps or []) - len(rewards))
+        final = trial.task.config.multi_step_reward_strategy is MultiStepRewardStrategy.FINAL
+        return rewards[-1] if final else fmean(rewards)
 
 
 def _tail(path: Path) -> str:

@@ -17,6 +17,9 @@ class SamplingParams(Section):
     """Keep the likeliest tokens, up to this probability."""
     top_k: Annotated[int, Field(ge=-1)] = -1
     """Keep this many tokens; -1 or 0 for all."""
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None
 
     @property
     def sampling(self) -> Sampling:

@@ -36,6 +36,7 @@ NEVER_ACT = {
     ],
     "metrics go to the console and metrics.jsonl": under("trainer", "project_name logger tracker_commit_each_step"),
     "engines are always asynchronous": under("generator", "async_engine batched"),
+    "logprobs are always recorded": ["generator.sampling_params.logprobs"],
     "vLLM fuses the weights that it receives": ["generator.fuse_weights"],
     "the agent runs its own turns": under(
         "generator", "timeout_multiplier max_turns append_eos_token_after_stop_str_in_multi_turn"
@@ -131,8 +132,6 @@ def _in_engines(config: Config, on_cpu: bool) -> Idle:
         yield "there is no GPU", keys + for_both_models("fsdp_config.cpu_offload")
     if config.trainer.placement.colocate_all:
         yield "shared GPUs sync over gloo", ["generator.weight_sync_backend"]
-    if generator.engine_init_kwargs.kv_cache_memory_bytes:
-        yield "kv_cache_memory_bytes sizes the cache", ["generator.gpu_memory_utilization"]
 
 
 def _in_trials(config: Config) -> Idle:
@@ -169,7 +168,7 @@ def _in_trials(config: Config) -> Idle:
 
 
 def warnings(config: Config) -> list[str]:
-    return [*_token_limits(config), *_capacity(config), *_error_lists(config)]
+    return [*_token_limits(config), *_capacity(config), *_trials(config), *_error_lists(config)]
 
 
 def _token_limits(config: Config) -> Iterator[str]:
@@ -199,6 +198,20 @@ def _capacity(config: Config) -> Iterator[str]:
             f"{groups} groups x {samples} trials = {groups * samples} may be open, against n_concurrent_trials={slots} "
             "slots: the others queue, and their time limits start when they do"
         )
+
+
+def _trials(config: Config) -> Iterator[str]:
+    harbor, deadline = config.terminal_bench_config.harbor, config.trainer.timeouts.rollout_sec
+    limit = (
+        (harbor.override_timeout_sec or 0) + (harbor.verifier_override_timeout_sec or 0)
+    ) * harbor.timeout_multiplier
+    if limit >= deadline:
+        yield (
+            f"A trial may take {limit:g} s, and the run ends if a worker finishes no group in "
+            f"trainer.timeouts.rollout_sec={deadline:g}"
+        )
+    if harbor.name not in OWN_AGENTS:
+        yield "The gateway refuses tools, streaming and stop strings: an agent that uses one is always masked"
 
 
 def _error_lists(config: Config) -> Iterator[str]:

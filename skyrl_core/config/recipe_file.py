@@ -60,6 +60,7 @@ def _parse(name: str) -> dict[str, Any]:
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{name} is not a recipe: it has no sections such as trainer:")
         _check_keys(root, name)
+        text = text.replace("${terminal_bench.", "${terminal_bench_config.")
         values: Any = OmegaConf.to_container(OmegaConf.create(text))  # unlike PyYAML, it reads 8e-6 as a number
     except OSError as error:
         raise UserError(f"rl_config={name} cannot be read: {error.strerror}") from None

@@ -35,6 +35,8 @@ SUPPORTED_VALUES: dict[str, list[Any]] = {
     "trainer.policy.optimizer_config.optimizer": ["AdamW"],
     "trainer.resume_mode": ["latest", "none", None],
     "generator.backend": ["vllm"],
+    "generator.sampling_params.min_p": [0],
+    "generator.sampling_params.repetition_penalty": [1],
 }
 
 # A feature, and the keys that ask for it by having any value but their default.

@@ -36,8 +36,8 @@ class Harbor(Section):
     """The most trials that run at once, over all rollout workers."""
     override_timeout_sec: PositiveFloat | None = None
     """Replaces the task's time limit for the agent, in training."""
-    eval_timeout_override_sec: PositiveFloat | None = 900
-    """The same in evaluation; null for the limit of training."""
+    eval_timeout_override_sec: PositiveFloat = 900
+    """The same in evaluation."""
     timeout_multiplier: PositiveFloat = 1.0
     """Scales all of a trial's time limits."""
     verifier_override_timeout_sec: PositiveFloat | None = None

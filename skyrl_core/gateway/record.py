@@ -79,7 +79,10 @@ class TokenRecord:
             history = history[:opening]
         said = text[_past_empty_thought(text, 0) :]
         self._exchanges.append(_Exchange(len(history), _digest(history), said, closed, branch, len(branch)))
-        return text
+        # Clients know reasoning only by a tag at the very start, and some templates put that tag into the prompt.
+        if opening >= 0 and prompt.text[opening:].rstrip() == "<think>":
+            return prompt.text[opening:] + text
+        return text.lstrip() if text.lstrip().startswith("<think>") else text
 
     def _end_of(self, exchange: _Exchange, text: str) -> int | None:
         """Where the exchange ends in `text`, if `text` begins with it."""

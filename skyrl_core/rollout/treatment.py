@@ -34,6 +34,8 @@ def _treatment(failure: Failure, rules: Harbor, gateway_fault: bool, held_sec: f
     ours = gateway_fault or failure.infrastructure
     if failure.time_limit_sec is not None and (ours or held_sec > _MOST_HELD_SHARE * failure.time_limit_sec):
         return "mask"
+    if failure.out_of_budget and gateway_fault:  # its last request was ours to fail, whatever the agent made of that
+        return "mask"
     return listed_treatment(replace(failure, infrastructure=ours), rules)
 
 

@@ -53,8 +53,8 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
         folder = RunFolder(config)
     except OSError as error:
         raise UserError(str(error)) from None
-    if trains:
-        _check_servers_can_reach_us(config)
+    if not config.generator.run_engines_locally:
+        _check_servers(config, trains)
     train_tasks, val_tasks = load_tasks(config, trains=trains)
     with Progress(config.trainer.log_level) as progress:
         model = find_model(config)
@@ -86,8 +86,12 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
     return status
 
 
-def _check_servers_can_reach_us(config: Config) -> None:
-    addresses = [] if config.generator.run_engines_locally else config.generator.remote_inference_engine_urls
+def _check_servers(config: Config, trains: bool) -> None:
+    if not trains:
+        raise UserError(
+            "An evaluation cannot know whose weights a server holds. Set generator.run_engines_locally=true."
+        )
+    addresses = config.generator.remote_inference_engine_urls
     if not os.environ.get("RAY_ADDRESS") and not all(map(is_loopback, addresses)):
         raise UserError(
             "vLLM servers on other hosts must reach the learner for its weights, and a private Ray stays on loopback. "

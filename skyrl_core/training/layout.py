@@ -173,7 +173,7 @@ def _check_gpu_memory(
             f"generator.gpu_memory_utilization gives it {for_engine / _GIB:.1f} GiB."
         )
     if layout.kv_cache_bytes:
-        for_engine = weights + layout.kv_cache_bytes
+        for_engine = max(for_engine, weights + layout.kv_cache_bytes)  # vLLM still wants its share to be free
     needed, left = _rank_bytes(config, model, layout, offloaded=False), size - for_engine * layout.shares_gpus
     if needed > left:
         raise UserError(
