@@ -44,5 +44,6 @@ def run_command(manual: str | None, arguments: Sequence[str], work: Callable[["C
 
 
 def as_program(main: Callable[[Sequence[str]], int]) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until a run installs its own handlers
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # until a run installs its own handlers
+        signal.signal(number, signal.default_int_handler)
     sys.exit(main(sys.argv[1:]))

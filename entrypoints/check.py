@@ -21,11 +21,13 @@ def _check(config: "Config") -> str:
     if config.check.level == "tasks":
         from skyrl_core.training.job import load_tasks
         from skyrl_core.training.model_source import find_model
+        from skyrl_core.training.resume import checkpoint_needs
 
         train_tasks, val_tasks = load_tasks(config)
         print(f"Tasks: {len(train_tasks)} for training, {len(val_tasks)} for validation")
         model = find_model(config)
         print(f"Model: {model.parameters:,} parameters, a window of {model.context_window} tokens")
+        print(*filter(None, checkpoint_needs(config, model)), sep="\n")
     print(f"The {config.check.level} check passed.")
     return "completed"
 

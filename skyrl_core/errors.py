@@ -1,4 +1,4 @@
-"""The two ways in which a run ends with a message instead of a traceback."""
+"""The ways in which a run ends with a message instead of a traceback."""
 
 
 class UserError(ValueError):
@@ -7,6 +7,10 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started cannot go on. The program exits with status 1."""
+
+
+class ActorLostError(RunError):
+    """A process died or hung. New ones may well get further."""
 
 
 def first_cause(error: BaseException) -> BaseException:

@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 # Each of these libraries contacts an outside address unless it is told not to.
 NO_PHONING_HOME = {

@@ -17,6 +17,18 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Ticket:
+    """A group's admission."""
+
+    number: int
+    """Counts admissions, so a lower number is an older group."""
+    epoch: int
+    task: int
+    version: int
+    """The weights that the engines served then."""
+
+
+@dataclass(frozen=True)
 class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0

@@ -117,7 +117,7 @@ def test_names_read_from_source_are_the_libraries_own():
 
 
 def test_keys_without_effect_are_listed():
-    keys = ["trainer.ckpt_interval", "trainer.algorithm.eps_clip_high", "trainer.ref.fsdp_config.fsdp_size"]
+    keys = ["trainer.max_prompt_length", "trainer.algorithm.eps_clip_high", "trainer.ref.fsdp_config.fsdp_size"]
     listed = " ".join(notices(load_config([f"{key}=1" for key in keys])))
     assert all(key in listed for key in keys)
     assert not notices(load_config([f"{keys[1]}=1", "trainer.algorithm.clip_reference=sampler"]))

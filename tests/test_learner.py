@@ -20,6 +20,7 @@ from tests.support.gradients import (
     awkward_groups,
     measure_loading,
     run_ranks,
+    save_or_load,
 )
 from tests.support.models import save_tiny_model
 
@@ -245,6 +246,18 @@ def test_two_replicas_of_two_shards_give_the_one_rank_gradient(results, tmp_path
     assert relative_error(found["regularised"][1], results[1]["regularised"][1]) < 1e-4
     for step, expected in zip(found["steps"][0], results[1]["steps"][0], strict=True):
         assert step == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_checkpoint_of_two_ranks_loads_on_one(tmp_path, tiny_qwen):
+    for ranks in (2, 1):
+        torch.multiprocessing.spawn(
+            save_or_load, (ranks, tmp_path, tiny_qwen, plans(GROUPS, "token_mean", ranks, 2)), ranks
+        )
+    saved, loaded = torch.load(tmp_path / "found2"), torch.load(tmp_path / "found1")
+    for name, steps in (("fresh", 0), ("saved", 1)):
+        torch.testing.assert_close(loaded[name], saved[name], rtol=0, atol=0)
+        assert loaded[name]["model.norm.weight.step"] == steps
+    torch.testing.assert_close(saved["after stopping"], saved["before stopping"], rtol=0, atol=0)
 
 
 def test_a_rank_loads_without_a_copy_of_the_whole_model(tmp_path):

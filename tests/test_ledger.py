@@ -61,6 +61,62 @@ def test_one_fate_bounded_staleness_and_no_deadlock(drop_rate, **options):
         assert not leftovers
 
 
+LIMITS = st.fixed_dictionaries(
+    {
+        "epochs": st.integers(1, 4),
+        "batch_size": st.integers(1, 5),
+        "max_staleness": st.integers(0, 3),
+        "max_steps": st.none() | st.integers(1, 8),
+        "max_running": st.integers(1, 20),
+    }
+)
+
+
+@settings(max_examples=400)
+@given(st.integers(1, 12), LIMITS, st.none() | LIMITS, st.sampled_from([0, 0.2]), st.randoms(use_true_random=True))
+def test_checkpoints_and_crashes(tasks, limits, later_limits, drop_rate, rng):
+    """Time passes in ticks, and task 0 takes five times as long. A crash may change the limits."""
+    ledger, step, crashes = make(tasks=tasks, **limits), 0, 0
+    unsettled, fates, batch = {}, [], None  # each open group's remaining ticks, as the driver has them
+    checkpoint = (0, 0, {}, [])
+    for _ in range(10**4):
+        if ledger.exhausted and not batch:
+            break
+        unsettled |= {ticket: 5 if ticket.task == 0 else 1 for ticket in admit_all(ledger)}
+        for ticket in [ticket for ticket, left in unsettled.items() if left and rng.random() < 0.8]:
+            unsettled[ticket] -= 1
+            if not unsettled[ticket] and rng.random() < drop_rate:
+                ledger.drop(ticket)
+                del unsettled[ticket]
+                fates.append((ticket, "failed"))
+            elif not unsettled[ticket]:
+                ledger.finish(ticket)
+        if batch:
+            assert all(
+                step - ticket.version <= limits["max_staleness"] and not unsettled.pop(ticket) for ticket in batch
+            )
+            fates += [(ticket, "trained") for ticket in batch]
+            ledger.version = step = step + 1
+        batch = None if ledger.exhausted else ledger.take_batch()
+        if rng.random() < 0.3:  # also with a batch taken and not yet trained, as after a signal
+            checkpoint = (step, ledger.admitted, {ticket: not left for ticket, left in unsettled.items()}, list(fates))
+        if crashes < 5 and rng.random() < 0.15:
+            crashes, limits, batch = crashes + 1, later_limits or limits, None
+            step, admitted, finished, fates = checkpoint
+            ledger = make(tasks=tasks, **limits)
+            dropped = ledger.restore(step, admitted, finished)
+            assert later_limits or not dropped
+            fates = fates + [(ticket, "no place") for ticket in dropped]
+            unsettled = {ticket: 0 if done else 3 for ticket, done in finished.items() if ticket not in dropped}
+    else:
+        raise AssertionError("deadlock")
+    fates += [(ticket, "left over") for ticket in ledger.close()]
+    assert sorted(ticket.number for ticket, _ in fates) == list(range(ledger.admitted))
+    assert len({(ticket.epoch, ticket.task) for ticket, _ in fates}) == len(fates)
+    if not drop_rate and not later_limits:
+        assert {fate for _, fate in fates} <= {"trained"} and step == ledger.total_steps
+
+
 def test_a_step_waits_for_a_slow_group_only_when_it_would_expire():
     ledger = make()
     slow, *fast = admit_all(ledger)

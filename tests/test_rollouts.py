@@ -139,5 +139,5 @@ def test_the_run_folder_is_strict_json_without_secrets_and_never_overwritten(tmp
     assert "hunter2" not in saved and "max_tokens: 5" in saved
     with pytest.raises(UserError, match="already holds a run"):
         RunFolder(config)
-    with pytest.raises(UserError, match="exists"):
+    with pytest.raises(UserError, match="Another job is using"):
         rival.create()

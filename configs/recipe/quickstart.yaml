@@ -21,6 +21,7 @@ trainer:
   gradient_checkpointing: false
   max_steps: 16
   eval_interval: 16
+  max_ckpts_to_keep: 1
 
 generator:
   model_dtype: auto

@@ -29,7 +29,6 @@ NEVER_ACT = {
         *for_both_models("fsdp_config.ep_comm_backend"),
         *under("terminal_bench_config", "prm harbor.prm"),
     ],
-    "runs are not checkpointed or resumed": under("trainer", "ckpt_interval ckpt_path max_ckpts_to_keep resume_mode"),
     "nothing is uploaded, registered or archived": [
         *under("trainer", "hf_hub_repo_id hf_hub_private hf_hub_revision enable_db_registration"),
         *under("terminal_bench_config", "archiving trace_upload"),
@@ -106,6 +105,10 @@ def _in_training(config: Config, validates: bool) -> Idle:
             yield "there is no pass without a gradient", ["trainer.micro_forward_batch_size_per_gpu"]
     if trainer.placement.colocate_all:
         yield "colocate_all trains synchronously", ["trainer.fully_async.max_staleness_steps"]
+    if trainer.ckpt_interval <= 0:
+        yield "checkpoints are off", under("trainer", "max_ckpts_to_keep max_restarts")
+    if trainer.resume_mode != "from_path":
+        yield "resume_mode is not from_path", ["trainer.resume_path"]
     if config.data.train_data:
         yield "data.train_data is given", ["data.generated_tasks"]
     if not validates:

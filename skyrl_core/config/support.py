@@ -33,7 +33,6 @@ SUPPORTED_VALUES: dict[str, list[Any]] = {
     "trainer.algorithm.advantage_estimator": ["grpo", "rloo_n"],
     "trainer.algorithm.policy_loss_type": ["regular"],
     "trainer.policy.optimizer_config.optimizer": ["AdamW"],
-    "trainer.resume_mode": ["latest", "none", None],
     "generator.backend": ["vllm"],
     "generator.sampling_params.min_p": [0],
     "generator.sampling_params.repetition_penalty": [1],
@@ -119,6 +118,8 @@ def _training(config: Config) -> Iterator[str]:
         # As in the recipes' own stack, a size above the number of ranks means all of them.
         if shards != -1 and (shards < 1 or config.learner_ranks % min(shards, config.learner_ranks)):
             yield f"trainer.{name}.fsdp_config.fsdp_size={shards} must be -1 or divide the {config.learner_ranks} ranks"
+    if trainer.resume_mode == "from_path" and not trainer.resume_path:
+        yield "trainer.resume_mode=from_path needs trainer.resume_path"
     rloo = algorithm.advantage_estimator == "rloo_n"
     if samples < (algorithm.rloo_n_min_group_size if rloo else 2):
         least = f"trainer.algorithm.rloo_n_min_group_size={algorithm.rloo_n_min_group_size}" if rloo else "2"

@@ -124,9 +124,11 @@ class Timeouts(Section):
     rollout_sec: PositiveFloat = 7200
     """For a rollout worker that has groups to finish one of them."""
     learner_sec: PositiveFloat = 7200
-    """For one step's updates, or an export."""
+    """For one step's updates, a checkpoint or an export."""
     sync_sec: PositiveFloat = 600
     """For one weight sync."""
+    ping_sec: PositiveFloat = 300
+    """For an engine or a rollout worker to show that it is alive."""
 
 
 class RopeScaling(Section):
@@ -186,9 +188,17 @@ class Trainer(Section):
     log_level: LogLevel = "INFO"
     """For the driver's own lines, in `logs/train.log` and on the console."""
     ckpt_interval: int = 10
+    """Checkpoint after every this many steps, after the last, and on a signal. 0 or less turns all three off."""
     ckpt_path: str | None = None
+    """Where checkpoints go; null for `checkpoints/` in the run's folder."""
     max_ckpts_to_keep: int = 2
+    """Older ones are deleted. 0 or less keeps all."""
     resume_mode: Literal["latest", "none", "from_path"] | None = "latest"
+    """Go on from the newest usable checkpoint if there is one, refuse a used folder, or go on from `resume_path`."""
+    max_restarts: NonNegativeInt = 3
+    """How often a job replaces its actors, and goes back to its last checkpoint, after one has died or hung."""
+    resume_path: str | None = None
+    """A `global_step_N` folder."""
     hf_hub_repo_id: str | None = None
     hf_hub_private: bool = False
     hf_hub_revision: str = "main"

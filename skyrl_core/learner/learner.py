@@ -1,7 +1,7 @@
 """One rank of the policy and its reference. Every method is a collective: all ranks call the same, in order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,7 @@ from skyrl_core.algorithms.losses import LossSettings, clipped_loss, k3_divergen
 from skyrl_core.learner.logprobs import as_sampled, over_vocabulary, target_logits
 from skyrl_core.learner.packing import PackedBatch, Sample, pack
 from skyrl_core.learner.sharding import ModelSettings, sharded_model
+from skyrl_core.learner.state import LearnerState
 
 MiniBatch = Sequence[Sequence[Sample]]
 """The micro-batches of one update. Ranks need equally many; empty ones make up the number."""
@@ -51,6 +52,10 @@ class LearnerSettings:
     """Needed for a KL term."""
 
 
+class StepAbandonedError(Exception):
+    """The weights and the optimiser are as they were before the step."""
+
+
 class Learner:
     """Needs the default process group, and on a GPU the current device, to be set."""
 
@@ -66,9 +71,14 @@ class Learner:
         self._optimizer = torch.optim.AdamW(
             self.model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
+        self.state = LearnerState(self.model, self._optimizer)
+        self._wants_to_stop: Callable[[], bool] | None = None
 
-    def step(self, mini_batches: Sequence[MiniBatch], lr: float) -> dict[str, float]:
-        """One update for each mini-batch in each epoch."""
+    def step(
+        self, mini_batches: Sequence[MiniBatch], lr: float, wants_to_stop: Callable[[], bool] | None = None
+    ) -> dict[str, float]:
+        """One update for each mini-batch in each epoch. Until the first, any rank's `wants_to_stop` abandons it."""
+        self._wants_to_stop = wants_to_stop
         self._optimizer.param_groups[0]["lr"] = lr
         scored = self.score(mini_batches)
         updates = [self._update(mini_batch) for _ in range(self._settings.update_epochs) for mini_batch in scored]
@@ -80,6 +90,15 @@ class Learner:
             "policy/updated": sum(update["policy/updated"] for update in updates),
             "policy/lr": lr,
         }
+
+    def _stop_if_asked(self) -> None:
+        if self._wants_to_stop:
+            asked = torch.tensor(int(self._wants_to_stop()), device=self._device)
+            dist.all_reduce(asked)
+            if asked:
+                self._optimizer.zero_grad()
+                self._wants_to_stop = None
+                raise StepAbandonedError
 
     def score(self, mini_batches: Sequence[MiniBatch]) -> Sequence[MiniBatch]:
         """Adds the reference's logprobs to the samples, and the policy's where an update would change them first."""
@@ -98,6 +117,7 @@ class Learner:
         dist.all_reduce(most, dist.ReduceOp.MAX)
         scored: list[Sample] = []
         for start in range(0, int(most), size):
+            self._stop_if_asked()
             part = samples[start : start + size]
             scores = self._forward(model, part).split([sample.targets for sample in part])
             scored += [replace(s, **cast(Any, {name: score})) for s, score in zip(part, scores, strict=True)]
@@ -117,6 +137,7 @@ class Learner:
 
     def _update(self, mini_batch: MiniBatch) -> dict[str, float]:
         metrics, norm = self.accumulate(mini_batch), 0.0
+        self._wants_to_stop = None  # from here on there is no way back
         if metrics["policy/trained_tokens"]:
             sharded_norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self._settings.max_grad_norm)
             norm = cast(DTensor, sharded_norm).full_tensor().item()
@@ -131,6 +152,7 @@ class Learner:
         """Adds the gradient of a scored mini-batch's loss to the parameters."""
         sums = torch.zeros(len(_SUMS) + len(_MEANS), dtype=torch.float64, device=self._device)
         for samples in mini_batch:
+            self._stop_if_asked()
             loss, *terms = self._loss(pack(samples, self._device))
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want the sum
             sums += torch.stack([term.detach().sum(dtype=torch.float64) for term in (loss, *terms)])

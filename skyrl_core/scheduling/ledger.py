@@ -9,16 +9,9 @@ expires, a slow one cannot be starved, and once all running groups have ended, a
 """
 
 import random
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-
-@dataclass(frozen=True)
-class Ticket:
-    number: int
-    """Counts admissions, so a lower number is an older group."""
-    epoch: int
-    task: int
-    deadline: int
+from skyrl_core.trajectory import Ticket
 
 
 class Ledger:
@@ -39,8 +32,8 @@ class Ledger:
         self.steps_taken = 0
         self.version = 0
         """The weights that the engines serve. The loop sets it after each sync."""
-        self._admitted = 0
-        self._order: list[int] = []
+        self.admitted = 0
+        self._order: tuple[int, list[int]] = (-1, [])  # an epoch, and its tasks
         self._open: dict[Ticket, bool] = {}  # oldest first; true once finished
         self._running = 0
 
@@ -55,19 +48,33 @@ class Ledger:
     @property
     def exhausted(self) -> bool:
         """No further batch can come: the steps are done, or drops have left too few tasks to fill one."""
-        remaining = len(self._open) + self._supply - self._admitted
-        return self.steps_taken == self.total_steps or remaining < self._batch_size
+        remaining = len(self._open) + max(self._supply - self.admitted, 0)
+        return self.steps_taken >= self.total_steps or remaining < self._batch_size
+
+    def _deadline(self, version: int) -> int:
+        return min(version + 1 + self._max_staleness, self.total_steps)
+
+    def restore(self, step: int, admitted: int, finished_by_ticket: Mapping[Ticket, bool]) -> list[Ticket]:
+        """Goes on after `step`. Returns the groups that it drops because changed limits leave them no place."""
+        self.steps_taken = self.version = step
+        self.admitted, dropped = admitted, []
+        for ticket in sorted(finished_by_ticket, key=lambda ticket: ticket.number):
+            if len(self._open) < (self._deadline(ticket.version) - step) * self._batch_size:
+                self._open[ticket] = finished_by_ticket[ticket]
+                self._running += not finished_by_ticket[ticket]
+            else:
+                dropped.append(ticket)
+        return dropped
 
     def admit(self) -> Ticket | None:
-        deadline = min(self.version + 1 + self._max_staleness, self.total_steps)
-        places = (deadline - self.steps_taken) * self._batch_size
-        if len(self._open) >= places or self._running >= self._max_running or self._admitted == self._supply:
+        places = (self._deadline(self.version) - self.steps_taken) * self._batch_size
+        if len(self._open) >= places or self._running >= self._max_running or self.admitted >= self._supply:
             return None
-        epoch, position = divmod(self._admitted, self._tasks)
-        if position == 0:
-            self._order = random.Random(f"{self._seed}/{epoch}").sample(range(self._tasks), self._tasks)
-        ticket = Ticket(self._admitted, epoch, self._order[position], deadline)
-        self._admitted += 1
+        epoch, position = divmod(self.admitted, self._tasks)
+        if self._order[0] != epoch:
+            self._order = epoch, random.Random(f"{self._seed}/{epoch}").sample(range(self._tasks), self._tasks)
+        ticket = Ticket(self.admitted, epoch, self._order[1][position], self.version)
+        self.admitted += 1
         self._running += 1
         self._open[ticket] = False
         return ticket
@@ -88,8 +95,8 @@ class Ledger:
             return None
         batch = [ticket for ticket, finished in self._open.items() if finished][: self._batch_size]
         chosen, step = set(batch), self.steps_taken + 1
-        waiting = (ticket for ticket in self._open if ticket not in chosen)
-        if any(ticket.deadline < step + 1 + place // self._batch_size for place, ticket in enumerate(waiting)):
+        deadlines = (self._deadline(ticket.version) for ticket in self._open if ticket not in chosen)
+        if any(deadline < step + 1 + place // self._batch_size for place, deadline in enumerate(deadlines)):
             return None
         for ticket in batch:
             del self._open[ticket]

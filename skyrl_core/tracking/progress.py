@@ -3,6 +3,7 @@
 import logging
 import time
 from datetime import timedelta
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from statistics import fmean
 from typing import Self
@@ -41,11 +42,11 @@ class _ConsoleHandler(logging.Handler):
 
 class Progress:
     def __init__(self, log_level: str, console: Console | None = None) -> None:
-        self.phase = "fetching the model"
+        self.phase = "reading the tasks, the model and any checkpoint"
         self.total_steps = self.buffered = self.trials_in_flight = 0
         self.exported: Path | None = None
         self._began = time.monotonic()
-        self._step = 0
+        self.step = 0
         self._reward: float | None = None
         self._step_times: list[float] = []
         self._evaluations: list[tuple[int, float]] = []
@@ -53,10 +54,12 @@ class Progress:
         self._live = Live(get_renderable=self.status, console=self._console, transient=True, refresh_per_second=2)
         self._ours = logging.getLogger("skyrl_core")
         self._ours.setLevel(log_level)
+        self._early = BufferingHandler(10_000)  # until there is a folder to log to
         self._handlers: list[tuple[logging.Logger, logging.Handler]] = []
 
     def __enter__(self) -> Self:
         self._attach(self._ours, _ConsoleHandler(self._console))
+        self._attach(self._ours, self._early)
         self._attach(logging.getLogger(), logging.NullHandler())
         logging.captureWarnings(True)
         if self._console.is_terminal:
@@ -76,13 +79,16 @@ class Progress:
             handler = logging.FileHandler(logs / name, encoding="utf-8")
             handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
             self._attach(target, handler)
+            for record in self._early.buffer:
+                handler.handle(record)
+        self._ours.removeHandler(self._early)
 
     def _attach(self, target: logging.Logger, handler: logging.Handler) -> None:
         target.addHandler(handler)
         self._handlers.append((target, handler))
 
     def record_step(self, step: int, metrics: dict[str, float]) -> None:
-        self._step, self._reward = step, metrics.get("reward/avg_raw_reward", self._reward)
+        self.step, self._reward = step, metrics.get("reward/avg_raw_reward", self._reward)
         if "timing/step" in metrics:
             self._step_times.append(metrics["timing/step"])
         if "eval/avg_reward" in metrics:
@@ -96,12 +102,12 @@ class Progress:
     def status(self) -> Text:
         parts = []
         if self.total_steps:
-            parts.append(f"step {self._step}/{self.total_steps}")
+            parts.append(f"step {self.step}/{self.total_steps}")
             if self._reward is not None:
                 parts.append(f"reward {self._reward:.2f}")
             parts += [f"buffer {self.buffered}", f"trials {self.trials_in_flight}"]
         if self._step_times:
-            parts.append(f"{_clock(fmean(self._step_times[-10:]) * (self.total_steps - self._step))} left")
+            parts.append(f"{_clock(fmean(self._step_times[-10:]) * (self.total_steps - self.step))} left")
         return Text(" | ".join([_clock(time.monotonic() - self._began), *parts, self.phase]), "bold cyan")
 
     def conclude(self, status: str, reason: str, run_dir: Path) -> None:

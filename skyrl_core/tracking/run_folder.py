@@ -1,53 +1,150 @@
 """The files of a run. docs/run-folder.md describes their formats."""
 
+import fcntl
 import json
+import logging
 import math
 import os
+import shutil
+import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import yaml
 
 from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
+from skyrl_core.files import write_atomically
+from skyrl_core.tracking.checkpoints import Checkpoint, CheckpointStore
 from skyrl_core.trajectory import GroupSummary
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 Status = Literal["completed", "interrupted", "failed"]
 
+_CHECKPOINT_MARKER = ".has_checkpoints"
 _SECRET_ENDINGS = ("key", "token", "secret", "password", "authorization")
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
-        """Checks that the folder is free, and writes nothing."""
-        self._config = config
-        name = config.trainer.run_name or time.strftime("run-%Y%m%d-%H%M%S")
+    def __init__(self, config: Config, *, resumes: bool = False) -> None:
+        """Checks that the folder is free, or takes hold of the run in it. It makes no new folder."""
+        trainer = config.trainer
+        name = trainer.run_name or time.strftime("run-%Y%m%d-%H%M%S")
         self.path = (user_path(config.experiments_dir) / name).resolve()
         self.logs, self.spool = self.path / "logs", self.path / "spool"
-        self._exports = user_path(config.trainer.export_path or self.path / "exports")
-        self._last_row: dict[str, float | None] = {}
-        self._last_row_offset = 0
+        self.checkpoints = CheckpointStore(user_path(trainer.ckpt_path or self.path / "checkpoints"))
+        self._exports = user_path(trainer.export_path or self.path / "exports")
+        self.config = _without_secrets(config.model_dump())
+        self.config["trainer"]["run_name"] = self.path.name
+        self.last_row: dict[str, float | None] = {}
+        self.logged_groups = self._last_row_offset = self.earlier_starts = 0
+        self.earlier_config: dict[str, Any] | None = None
+        self.earlier_status: Status | None = None
+        self._locks: dict[Path, IO[str]] = {}
         if (self.path / "config.yaml").exists():
-            raise UserError(f"{self.path} already holds a run. Choose another trainer.run_name, or remove that folder.")
-        if any(self._exports.glob("global_step_*")):
+            if not resumes:
+                raise UserError(
+                    f"{self.path} already holds a run. Choose another trainer.run_name, or remove that folder."
+                )
+            self._open_earlier_run()
+        elif any(self._exports.glob("global_step_*")) and not (resumes and self.checkpoints.steps()):
             raise UserError(f"{self._exports} already holds exports. Choose another trainer.export_path.")
+        if self.checkpoints.steps():
+            if not resumes:
+                raise UserError(f"{self.checkpoints.root} already holds checkpoints. Choose another trainer.ckpt_path.")
+            self._lock(self.checkpoints.root)
 
-    def create(self) -> None:
-        resolved = self._config.model_dump()
-        resolved["trainer"]["run_name"] = self.path.name
+    def _open_earlier_run(self) -> None:
+        self._lock(self.path)
+        self.earlier_starts = 1 + len(list(self.logs.glob("start-*-config.yaml")))
         try:
-            for folder in (self.logs, self.spool, self._exports):
+            self.earlier_config = dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
+            if (self.path / "summary.json").exists():
+                self.earlier_status = json.loads((self.path / "summary.json").read_bytes())["status"]
+        except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
+            raise UserError(f"config.yaml or summary.json in {self.path} is damaged: {error}") from None
+
+    def reopen(self) -> None:
+        """To go back to a checkpoint within this job, which keeps its locks."""
+        self.last_row = {}
+        self._open_earlier_run()
+
+    def _lock(self, folder: Path) -> None:
+        """Held until this process ends, however it ends."""
+        if folder in self._locks:
+            return
+        self._locks[folder] = file = (folder / ".lock").open("a+")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.seek(0)
+            raise UserError(f"Another job is using {folder} ({file.read()})") from None
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s), so nothing keeps a second job out of it", folder, error.strerror)
+        file.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
+
+    @property
+    def had_checkpoint(self) -> bool:
+        return (self.path / _CHECKPOINT_MARKER).exists()
+
+    def record_checkpoint(self) -> None:
+        (self.path / _CHECKPOINT_MARKER).touch()
+
+    def create(self, checkpoint: Checkpoint | None = None) -> None:
+        """Makes the folder, or cuts the one that is there back to the checkpoint."""
+        try:
+            for folder in (self.logs, self.spool, self._exports, self.checkpoints.root):
                 folder.mkdir(parents=True, exist_ok=True)
-            with (self.path / "config.yaml").open("x", encoding="utf-8") as file:  # of two jobs, only one gets it
-                file.write(f"# format_version: {FORMAT_VERSION}\n")
-                yaml.safe_dump(_without_secrets(resolved), file, sort_keys=False, allow_unicode=True)
+            self._lock(self.path)
+            self._lock(self.checkpoints.root)
+            if self.earlier_config is None and (self.path / "config.yaml").exists():
+                raise UserError(f"Another job has just run in {self.path}")
+            for name in ("metrics.jsonl", "groups.jsonl"):
+                (self.path / name).touch()
+            if self.earlier_config is not None:
+                self._cut_back(checkpoint)
+            self.checkpoints.go_back_to(checkpoint.state.step if checkpoint else -1)
+            text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+            write_atomically(self.path / "config.yaml", f"# format_version: {FORMAT_VERSION}\n{text}".encode())
         except OSError as error:
             raise UserError(f"The run folder cannot be created: {error}") from None
+
+    def _cut_back(self, checkpoint: Checkpoint | None) -> None:
+        """What is cut stays in `logs/`."""
+        prefix = self.logs / f"start-{self.earlier_starts}-"
+        shutil.copyfile(self.path / "config.yaml", f"{prefix}config.yaml")
+        if self.earlier_status:
+            (self.path / "summary.json").rename(f"{prefix}summary.json")
+        for path in self.spool.iterdir():
+            path.unlink()
+
+        def cut(name: str, keeps: Callable[[int, bytes], bool]) -> list[bytes]:
+            lines = (self.path / name).read_bytes().splitlines(keepends=True)
+            # A crash can leave the last line unfinished.
+            count = next(
+                (i for i, line in enumerate(lines) if not line.endswith(b"\n") or not keeps(i, line)), len(lines)
+            )
+            if lines[count:]:
+                Path(f"{prefix}cut-{name}").write_bytes(b"".join(lines[count:]))
+                os.truncate(self.path / name, sum(map(len, lines[:count])))
+            return lines[:count]
+
+        own = checkpoint.state if checkpoint and checkpoint.folder.parent == self.checkpoints.root else None
+        self.logged_groups = len(cut("groups.jsonl", lambda index, _: bool(own and index < own.logged_groups)))
+        if rows := cut("metrics.jsonl", lambda _, line: bool(own and json.loads(line)["step"] <= own.step)):
+            self.last_row, self._last_row_offset = json.loads(rows[-1]), sum(map(len, rows[:-1]))
+
+    def flush(self) -> None:
+        """A checkpoint must not reach the disk before the lines that it counts."""
         for name in ("metrics.jsonl", "groups.jsonl"):
-            (self.path / name).touch()
+            with (self.path / name).open("ab") as file:
+                os.fsync(file.fileno())
 
     def export_folder(self, step: int) -> Path:
         return self._exports / f"global_step_{step}" / "policy"
@@ -55,13 +152,14 @@ class RunFolder:
     def record_step(self, step: int, metrics: dict[str, float]) -> None:
         """A second call for the same step adds to its line."""
         path = self.path / "metrics.jsonl"
-        if self._last_row.get("step") == step:
-            os.truncate(path, self._last_row_offset)
-        else:
-            self._last_row, self._last_row_offset = {"step": step}, path.stat().st_size
+        if self.last_row.get("step") != step:
+            self.last_row, self._last_row_offset = {"step": step}, path.stat().st_size
         # JSON has no NaN or infinity.
-        self._last_row |= {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
-        self._append(path.name, self._last_row)
+        self.last_row |= {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
+        with path.open("r+b") as file:  # written over, so that a crash cannot lose the line
+            file.seek(self._last_row_offset)
+            file.write(_line(self.last_row))
+            file.truncate()
 
     def record_group(
         self, epoch: int, task: str, group: GroupSummary | None, step: int | None, reason: str | None
@@ -77,19 +175,20 @@ class RunFolder:
             "treatments": [episode.treatment for episode in episodes],
             "errors": [episode.error for episode in episodes],
         }
-        self._append("groups.jsonl", record)
+        with (self.path / "groups.jsonl").open("ab") as file:
+            file.write(_line(record))
+        self.logged_groups += 1
 
     def record_end(self, status: Status, step: int, reason: str) -> None:
         self.write_json("summary.json", {"status": status, "step": step, "reason": reason})
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        partial = self.path / f".{name}.partial"
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
-        partial.replace(self.path / name)
+        text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
+        write_atomically(self.path / name, f"{text}\n".encode())
 
-    def _append(self, name: str, record: dict[str, Any]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record | {"format_version": FORMAT_VERSION}) + "\n")
+
+def _line(record: dict[str, Any]) -> bytes:
+    return json.dumps(record | {"format_version": FORMAT_VERSION}).encode() + b"\n"
 
 
 def _without_secrets(value: Any, key: str = "") -> Any:

@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from skyrl_core.config.schema import Config
-from skyrl_core.errors import RunError
+from skyrl_core.errors import ActorLostError
 from skyrl_core.rollout.worker import GroupRequest
 from skyrl_core.training.fleet import Fleet
 from skyrl_core.trajectory import GroupSummary, Task
 
 
 class Dispatcher:
-    def __init__(self, config: Config, fleet: Fleet) -> None:
+    def __init__(self, config: Config, fleet: Fleet, earlier_starts: int = 0) -> None:
         self._config, self._fleet = config, fleet
+        # A trial that is played again must not find the reward file of its first time.
+        self._suffix = f"_resume{earlier_starts}" if earlier_starts else ""
         self._episodes_by_worker = [0] * config.rollout_workers
         self._last_progress = [0.0] * config.rollout_workers
 
     async def play(self, request: GroupRequest) -> GroupSummary:
-        load = self._episodes_by_worker
+        request, load = replace(request, name=request.name + self._suffix), self._episodes_by_worker
         worker = load.index(min(load))
         load[worker] += request.episodes
         playing = asyncio.create_task(self._fleet.call(self._fleet.workers[worker], "run_group", request))
@@ -30,7 +32,7 @@ class Dispatcher:
             while not playing.done():
                 left = max(began, self._last_progress[worker]) + limit - time.monotonic()
                 if left <= 0:
-                    raise RunError(
+                    raise ActorLostError(
                         f"rollout-{worker} finished no group within trainer.timeouts.rollout_sec={limit:g}; "
                         f"task {request.task.id} is still open"
                     )

@@ -41,6 +41,9 @@ class Evaluation:
             await self._fleet.close()
         return f"evaluated {len(groups)} tasks"
 
+    def hurry(self) -> None:
+        """Stopping waits for nothing that could be left out."""
+
     def _show_load(self, trials_in_flight: int) -> None:
         self._progress.phase = f"evaluating, with {trials_in_flight} trials running"
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from skyrl_core.config.schema import Config
-from skyrl_core.errors import RunError
+from skyrl_core.errors import ActorLostError, RunError
 from skyrl_core.inference.engine import Engine, EngineSettings
 from skyrl_core.inference.remote import RemoteEngine
 from skyrl_core.process import stop_phoning_home
@@ -30,6 +31,7 @@ _UNLIMITED_CALLS = 1_000_000
 # A bundle must hold something. Actors reserve no whole CPUs, so that a laptop can run more of them than it has cores.
 _TOKEN_CPU = 0.001
 _CLOSE_SEC = 15
+_LOST_PEER = re.compile(r"gloo|NCCL|Dist(Network|Backend)Error|Actor\w+Error|EngineDeadError|by peer")
 _PASSED_TO_VLLM = {
     "gpu_memory_utilization",
     "max_num_seqs",
@@ -89,30 +91,41 @@ class Fleet:
                 what = f"failed in {method}: {type(error.cause).__name__}: {error.cause}"
             else:
                 what = f"died: {str(error).strip().splitlines()[-1][:300]}"
-            raise RunError(f"{name} {what}; see {self._log_file(name)}") from error
+            # An engine raises when its model's process has died, and a rank when a peer has.
+            lost = not isinstance(error, ray.exceptions.RayTaskError) or actor in self.engines
+            lost = lost or _LOST_PEER.search(what) is not None
+            raise (ActorLostError if lost else RunError)(f"{name} {what}; see {self._log_file(name)}") from error
 
     async def call_all(self, actors: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
         return await asyncio.gather(*(self.call(actor, method, *arguments) for actor in actors))
 
     async def watch(self, on_trials_in_flight: Callable[[int], None]) -> None:
-        """Ends, by raising, as soon as any actor has died, even one that nobody is waiting for."""
+        """Ends, by raising, as soon as any actor has died or hangs, even one that nobody is waiting for."""
         while True:
-            loads = await self.call_all([*self.workers, *self.engines], "ping")
+            loads = await asyncio.gather(*map(self._ping, [*self.workers, *self.engines]))
             on_trials_in_flight(sum(loads[: len(self.workers)]))
             await asyncio.sleep(1)
+
+    async def _ping(self, actor: Any) -> int:
+        return await within(self._config, "ping_sec", f"A call to {self._names[actor]}", self.call(actor, "ping"))
 
     async def watch_ranks(self) -> None:
         """Apart from `watch`, because a rank answers only between its other calls."""
         while True:
-            await self.call_all(self.ranks, "__ray_ready__")
+            await self.call_all(self.ranks, "ping")
             await asyncio.sleep(5)
 
+    async def stop_trials(self) -> None:
+        await self._close(self.workers)
+
+    async def _close(self, actors: Sequence[Any]) -> None:
+        with suppress(TimeoutError):
+            closing = [self.call(actor, "close") for actor in actors]
+            await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSE_SEC)
+
     async def close(self) -> None:
-        # Workers go first, so that their trials see a cancellation and not a dead engine.
-        for actors in (self.workers, self.engines):
-            with suppress(TimeoutError):
-                closing = [self.call(actor, "close") for actor in actors]
-                await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), _CLOSE_SEC)
+        await self.stop_trials()  # first, so that they see a cancellation and not a dead engine
+        await self._close(self.engines)
         for actor in self._names:
             ray.kill(actor)
         for group in self._placement_groups:
@@ -221,4 +234,4 @@ async def within[T](config: Config, limit: str, what: str, work: Awaitable[T]) -
     try:
         return await asyncio.wait_for(work, seconds)
     except TimeoutError:
-        raise RunError(f"{what} did not finish within trainer.timeouts.{limit}={seconds:g}") from None
+        raise ActorLostError(f"{what} did not finish within trainer.timeouts.{limit}={seconds:g}") from None

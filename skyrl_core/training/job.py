@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 from skyrl_core.config.notices import notices
@@ -18,15 +19,19 @@ from skyrl_core.tracking.run_folder import RunFolder, Status
 from skyrl_core.training.layout import Layout, is_loopback, plan_layout
 from skyrl_core.training.model_source import ModelSource, find_model
 from skyrl_core.training.ray_cluster import cluster_nodes, ray_cluster
+from skyrl_core.training.resume import checkpoint_needs, find_start, is_finished
 from skyrl_core.trajectory import Task
 
 logger = logging.getLogger(__name__)
 
 
 class _Work(Protocol):
-    step: int
+    @property
+    def step(self) -> int: ...
 
     async def run(self) -> str: ...
+
+    def hurry(self) -> None: ...
 
 
 def load_tasks(config: Config, *, trains: bool = True) -> tuple[list[Task], list[Task]]:
@@ -49,33 +54,40 @@ def load_tasks(config: Config, *, trains: bool = True) -> tuple[list[Task], list
 
 def run_job(config: Config, *, trains: bool = True) -> Status:
     """Raises `UserError` if the run cannot start. Once it has started, its end is in `summary.json`."""
-    try:
-        folder = RunFolder(config)
-    except OSError as error:
-        raise UserError(str(error)) from None
     if not config.generator.run_engines_locally:
         _check_servers(config, trains)
-    train_tasks, val_tasks = load_tasks(config, trains=trains)
     with Progress(config.trainer.log_level) as progress:
-        model = find_model(config)
+        try:
+            folder = RunFolder(
+                config if trains else _without_checkpoints(config),
+                resumes=trains and config.trainer.resume_mode in ("latest", "from_path"),
+            )
+            if is_finished(folder):
+                logger.warning("The run in %s is complete, so there is nothing to do", folder.path)
+                return "completed"
+            train_tasks, val_tasks = load_tasks(config, trains=trains)
+            model = find_model(config)
+            start = find_start(config, folder, model, train_tasks) if trains else None
+        except OSError as error:
+            raise UserError(str(error)) from None
         progress.phase = "starting Ray"
         with ray_cluster() as ray_logs:
             # These import Ray, which must be set up first.
             from skyrl_core.training.evaluation import Evaluation
             from skyrl_core.training.fleet import Fleet
-            from skyrl_core.training.loop import TrainingLoop
+            from skyrl_core.training.restarts import RestartingLoop
 
             nodes = cluster_nodes([source.folder for source in (model, model.reference) if source])
             layout = plan_layout(config, nodes, model, trains=trains)
-            folder.create()
+            folder.create(start.checkpoint if start else None)
             progress.log_to(folder.logs)
             logger.info("Run folder: %s", folder.path)
             _announce(config, model, layout, len(train_tasks), len(val_tasks))
-            fleet = Fleet(config, model, layout, folder.path)
+            new_fleet = partial(Fleet, config, model, layout, folder.path)
             work: _Work = (
-                TrainingLoop(config, model, fleet, train_tasks, val_tasks, folder, progress)
-                if trains
-                else Evaluation(config, fleet, val_tasks, folder, progress)
+                RestartingLoop(config, model, new_fleet, train_tasks, val_tasks, folder, progress, start)
+                if start
+                else Evaluation(config, new_fleet(), val_tasks, folder, progress)
             )
             status, reason = asyncio.run(_run_to_end(work))
             folder.record_end(status, work.step, reason)
@@ -84,6 +96,13 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
                     shutil.copytree(ray_logs, folder.logs / "ray", dirs_exist_ok=True)
         progress.conclude(status, reason, folder.path)
     return status
+
+
+def _without_checkpoints(config: Config) -> Config:
+    """An evaluation may use the recipe of a run that is going on, and must leave that run's folders alone."""
+    return config.model_copy(
+        update={"trainer": config.trainer.model_copy(update={"ckpt_path": None, "export_path": None})}
+    )
 
 
 def _check_servers(config: Config, trains: bool) -> None:
@@ -107,6 +126,8 @@ def _announce(config: Config, model: ModelSource, layout: Layout, train_tasks: i
         logger.info(f"{where}: {layout.ranks} learner rank(s), {engines}, sync over {layout.transport}, {tasks}")
         for notice in notices(config, on_cpu=layout.device == "cpu", validates=bool(val_tasks)):
             logger.warning(notice)
+        if shortage := checkpoint_needs(config, model)[1]:
+            logger.warning(shortage)
     else:
         logger.info(f"{where}: {engines}, {val_tasks} tasks x {config.generator.eval_n_samples_per_prompt} episodes")
     variables = config.terminal_bench_config.harbor.template_variables
@@ -122,6 +143,8 @@ async def _run_to_end(job: _Work) -> tuple[Status, str]:
         if not received:  # a second cancellation would cut short the clean-up, which has deadlines of its own
             received.append(number)
             work.cancel()
+        elif number == signal.SIGINT:
+            job.hurry()
 
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup must keep working
@@ -132,5 +155,5 @@ async def _run_to_end(job: _Work) -> tuple[Status, str]:
     if error := asyncio.CancelledError() if work.cancelled() else work.exception():
         logging.getLogger().error("The run failed", exc_info=error)  # the traceback goes to logs/driver.log only
         error = first_cause(error)
-        return "failed", str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
+        return "failed", str(error) if isinstance(error, RunError | UserError) else f"{type(error).__name__}: {error}"
     return "completed", work.result()

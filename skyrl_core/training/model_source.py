@@ -1,5 +1,6 @@
 """Finds the model, downloads it once, and checks that we can train it."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -29,6 +30,16 @@ class ModelSource:
     """To config.json, for the learner, the engines and exports alike."""
     reference: "ModelSource | None" = None
     """Where the reference model is another one."""
+
+    def fingerprint(self) -> str:
+        """The same for a copy in another place. It samples the weights, since reading them all would take minutes."""
+        digest = hashlib.sha256(repr(self.config_overrides).encode())
+        for path in sorted(Path(self.folder).glob("model*.safetensors")):
+            with path.open("rb") as file:
+                for offset in range(0, path.stat().st_size, max(path.stat().st_size // 64, 1)):
+                    file.seek(offset)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()[:16]
 
     def tokenizer(self) -> Any:
         """With the template that training uses."""

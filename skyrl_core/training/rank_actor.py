@@ -89,6 +89,11 @@ class RankActor:
             backend = "cuda:nccl,cpu:gloo"  # the norm of offloaded gradients is reduced on the host
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=ranks, timeout=timeout)
         self._learner = Learner(learner_settings(self._config, self._model, self._layout.device))
+        self._prepare_to_send()
+
+    def _prepare_to_send(self) -> None:
+        """Imports vLLM, which takes a while, as the engines are still starting."""
+        import torch
 
         from skyrl_core.weight_sync.sender import RoundedWeights
 
@@ -105,7 +110,9 @@ class RankActor:
         )
         return {tensor.name: tensor.shape for tensor in self._weights.metadata}
 
-    def train(self, mini_batches: list[RankPlan], lr: float) -> dict[str, float]:
+    def train(self, mini_batches: list[RankPlan], lr: float, stop_file: Path) -> dict[str, float] | None:
+        """None if the step was abandoned. That is asked for by a file, since no call gets through meanwhile."""
+        from skyrl_core.learner.learner import StepAbandonedError
         from skyrl_core.learner.packing import Sample
 
         # Each file is read once, and only this rank's episodes are kept.
@@ -121,7 +128,20 @@ class RankActor:
             )
             for e in planned
         }
-        return self._learner.step([[[samples[e] for e in batch] for batch in plan] for plan in mini_batches], lr)
+        loaded = [[[samples[e] for e in batch] for batch in plan] for plan in mini_batches]
+        try:
+            return self._learner.step(loaded, lr, lambda: self._rank == 0 and stop_file.exists())
+        except StepAbandonedError:
+            return None
+
+    def save(self, folder: Path) -> None:
+        self._learner.state.save(folder)
+
+    def load(self, folder: Path) -> None:
+        self._learner.state.load(folder)
+
+    def ping(self) -> None:
+        self._learner.state.check()
 
     def logprobs(self, branches: list[Branch]) -> list[float]:
         from skyrl_core.learner.packing import Sample
@@ -142,4 +162,9 @@ class RankActor:
         self._learner.export(partial)
         if self._rank == 0:
             self._model.tokenizer().save_pretrained(partial)
+            replaced = folder.with_name(f".{folder.name}.replaced")  # a resumed run passes a step again
+            shutil.rmtree(replaced, ignore_errors=True)
+            if folder.exists():
+                folder.rename(replaced)
             partial.rename(folder)
+            shutil.rmtree(replaced, ignore_errors=True)

@@ -3,17 +3,19 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError
+from skyrl_core.files import link_or_copy
 from skyrl_core.rollout.worker import GroupRequest
-from skyrl_core.scheduling.ledger import Ledger, Ticket
+from skyrl_core.scheduling.ledger import Ledger
+from skyrl_core.tracking.checkpoints import Checkpoint, OpenGroup
 from skyrl_core.tracking.metrics import error_counts
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training.dispatcher import Dispatcher
-from skyrl_core.trajectory import GroupSummary, Task
+from skyrl_core.trajectory import GroupSummary, Task, Ticket
 
 # Refilling stops after this many dropped groups in a row, or two batches' worth if that is more.
 _MOST_DROPS_IN_A_ROW = 16
@@ -45,9 +47,28 @@ class Rollouts:
         self.finished_groups = self.dropped_groups = 0
         self.endings: Counter[str] = Counter()  # of training groups, dropped ones too, until the loop clears it
 
+    def restore(self, checkpoint: Checkpoint, keeps_groups: bool) -> None:
+        state = checkpoint.state
+        for group in state.open_groups:
+            summary, file = group.summary if keeps_groups else None, self._spool_file(group.ticket)
+            if summary:
+                link_or_copy(checkpoint.folder / str(summary.path), file)
+            self._unsettled[group.ticket] = summary and replace(summary, path=str(file))
+        finished = {ticket: summary is not None for ticket, summary in self._unsettled.items()}
+        dropped = self.ledger.restore(state.step, state.admitted, finished)
+        self.dropped_groups = state.dropped_groups + len(dropped)
+        for ticket in dropped:
+            self.settle(ticket, reason="limits_changed")
+
+    def open_groups(self) -> list[OpenGroup]:
+        """Those without a fate, which includes a batch that is taken and not yet trained."""
+        return [OpenGroup(ticket, summary) for ticket, summary in self._unsettled.items()]
+
     async def run(self) -> None:
         """Starts groups until cancelled. It waits for a free place, which a sync or a group's end brings."""
         async with asyncio.TaskGroup() as groups:
+            for reissued in [ticket for ticket, summary in self._unsettled.items() if summary is None]:
+                groups.create_task(self._play_for_training(reissued))
             while True:
                 self._place_freed.clear()
                 while ticket := self.ledger.admit():

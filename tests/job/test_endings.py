@@ -46,7 +46,7 @@ def start():
         family.kill()
 
 
-def test_ctrl_c_on_a_terminal_leaves_no_process(tmp_path, start):
+def test_ctrl_c_on_a_terminal_leaves_a_checkpoint_and_no_process(tmp_path, start):
     """Also: a bfloat16 engine with sliding windows passes both sync checks, and staleness 0 is synchronous."""
     model = save_tiny_model(tmp_path / "model", "qwen3", sliding_layers=2)
     options = ["generator.model_dtype=bfloat16", "trainer.fully_async.max_staleness_steps=0", *ENDLESS]
@@ -83,12 +83,30 @@ def test_ctrl_c_on_a_terminal_leaves_no_process(tmp_path, start):
     assert sum(group["fate"] == "trained" for group in groups) == 2 * summary["step"]
     assert {group["reason"] for group in groups if group["fate"] == "dropped"} <= {"run_ended"}
 
+    # On two ranks now. The run's own probe fails it unless the engine serves the checkpoint's weights.
+    step = summary["step"]
+    assert [path.name for path in (tmp_path / "run/checkpoints").glob("g*")] == [f"global_step_{step}"]
+    changes = [
+        f"trainer.max_steps={step + 1}",
+        "trainer.placement.policy_num_gpus_per_node=2",
+        "generator.model_dtype=float32",
+    ]
+    again = [*MAIN, *tiny_job(tmp_path, model, *options, *changes)]
+    output = subprocess.check_output(again, cwd=ROOT, text=True)
+    assert f"Resuming after step {step}" in output and "policy_num_gpus_per_node: 1 -> 2" in output
+    assert [row["step"] for row in read_lines(tmp_path / "run/metrics.jsonl")] == list(range(step + 2))
+    groups = read_lines(tmp_path / "run/groups.jsonl")
+    assert len({(group["epoch"], group["task"]) for group in groups}) == len(groups) == 2 * (step + 1)
+    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "run").rglob("[!.]*")}
+    assert "nothing to do" in subprocess.check_output(again, cwd=ROOT, text=True)
+    assert before == {path: path.stat().st_mtime_ns for path in (tmp_path / "run").rglob("[!.]*")}
+
 
 def test_on_a_joined_cluster_a_dead_engine_fails_the_run_by_name(tmp_path, tiny_llama, start):
     """Llama takes vLLM's Transformers back end, and top_k=-1 the path without kept sets."""
     cluster, cluster_family = start([sys.executable, "-c", CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     variables = os.environ | json.loads(cluster.stdout.readline())
-    overrides = tiny_job(tmp_path, tiny_llama, "generator.sampling_params.top_k=-1", *ENDLESS)
+    overrides = tiny_job(tmp_path, tiny_llama, "generator.sampling_params.top_k=-1", "trainer.max_restarts=0", *ENDLESS)
     job, _ = start([*MAIN, *overrides], env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     wait_until(lambda: job.poll() is not None or len(read_lines(tmp_path / "run/metrics.jsonl")) > 2)
     assert job.poll() is None, job.stdout.read()

@@ -39,7 +39,7 @@ def job(tmp_path_factory, tiny_qwen):
         "trainer.eval_interval=3",
         "trainer.eval_batch_size=2",
         "trainer.hf_save_interval=2",
-        "trainer.ckpt_interval=7",
+        "trainer.max_prompt_length=7",
     )
     command = [sys.executable, "-m", "tests.job.observed_job", folder / "seen", *overrides]
     # Without this process's switches: the product has to set them itself.
@@ -143,7 +143,7 @@ def test_the_console_has_plain_lines_and_no_library_noise(job):
     for expected in (
         f"Step {STEPS}/{STEPS}: reward",
         "before training",
-        "trainer.ckpt_interval",
+        "trainer.max_prompt_length",
         "global_step_4/policy",
     ):
         assert expected in output

@@ -1,21 +1,25 @@
 """A batch that is awkward on purpose, and the learner's results on it, from real FSDP2 ranks."""
 
 import ctypes
+import itertools
 import random
 import re
+import resource
 import threading
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from skyrl_core.algorithms.losses import LossSettings
-from skyrl_core.learner.learner import Learner, LearnerSettings
+from skyrl_core.learner.learner import Learner, LearnerSettings, StepAbandonedError
 from skyrl_core.learner.packing import Sample
 from skyrl_core.learner.sharding import ModelSettings, sharded_model
 from skyrl_core.trajectory import Episode, Reply, Turn
+from tests.support.jobs import wait_until
 
 TEMPERATURE, WINDOW, VOCABULARY = 0.7, 128, 300
 OPTIMIZER = {"lr": 1e-2, "betas": (0.8, 0.95), "weight_decay": 0.1, "max_grad_norm": 0.3}
@@ -121,3 +125,49 @@ def measure_loading(_, folder, model_dir):
     _second = load()
     loaded.set()
     (folder / "peak").write_text(str(max(*seen, private_bytes()) - seen[0]))
+
+
+def save_or_load(rank, ranks, folder, model_dir, plans):
+    """Two ranks save in mid-training, and then one rank loads. Both end with two steps."""
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(folder / f"store{ranks}"), ranks), rank=rank, world_size=ranks
+    )
+    learner = Learner(LearnerSettings(ModelSettings(str(model_dir)), temperature=TEMPERATURE))
+    step, found = partial(learner.step, plans[rank], 1e-3), {}
+    if ranks == 1:
+        learner.state.load(folder / "stepped")
+        found["saved"] = _state(learner)
+        step()
+        learner.state.load(folder / "fresh")
+        found["fresh"] = _state(learner)
+    else:
+        found["fresh"] = _state(learner)
+        for name in ("fresh", "stepped"):
+            found["saved"] = _state(learner)
+            learner.state.save(folder / name)
+            step()  # while it is being written
+            wait_until((folder / name / f"rank_{rank}.json").exists, 60)
+        calls, found["before stopping"] = itertools.count(), _state(learner)
+        with pytest.raises(StepAbandonedError):
+            step(lambda: rank == 1 and next(calls) == 2)
+        found["after stopping"] = _state(learner)
+        assert all(weight.grad is None for weight in learner.model.parameters())
+    if rank == 0:
+        torch.save(found, folder / f"found{ranks}")
+    if ranks == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))
+        learner.state.save(folder / "too large")
+        with pytest.raises(RuntimeError, match="cannot be written"):
+            wait_until(learner.state.check, 60)
+        assert not (folder / "too large/rank_0.json").exists()
+    dist.destroy_process_group()
+
+
+def _state(learner):
+    tensors = learner.state._tensors()
+    moments = {f"{name}.{key}": value for name, state in tensors["optimizer"].items() for key, value in state.items()}
+    return {
+        name: getattr(value, "full_tensor", value.clone)().clone()
+        for name, value in (tensors["model"] | moments).items()
+    }

@@ -33,7 +33,7 @@ def tiny_job(folder, model, *overrides):
 
 
 def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def wait_until(condition, seconds=300):

@@ -1,0 +1,39 @@
+"""Files that must survive a crash."""
+
+import os
+import shutil
+import zlib
+from pathlib import Path
+
+_CHUNK_BYTES = 2**24
+
+
+def checksum(content: Path | bytes) -> str:
+    """Its length and CRC-32, which is enough for accidents and keeps up with a disk."""
+    if isinstance(content, bytes):
+        return f"{len(content)}:{zlib.crc32(content):08x}"
+    size = crc = 0
+    with content.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return f"{size}:{crc:08x}"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """For files that are replaced and never changed."""
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+    with target.open("rb") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,142 @@
+"""Checkpoints on disk. One appears only when whole, and is checked before use. docs/checkpoints.md has the format."""
+
+import logging
+import os
+import re
+import shutil
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from skyrl_core.errors import UserError
+from skyrl_core.files import checksum, write_atomically
+from skyrl_core.trajectory import GroupSummary, Ticket
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_READERS = 8
+
+
+@dataclass(frozen=True)
+class OpenGroup:
+    ticket: Ticket
+    summary: GroupSummary | None
+    """None if it was still running. Its `path` is relative to the checkpoint."""
+
+
+@dataclass(frozen=True)
+class RunState:
+    """All that the driver needs in order to go on after `step`."""
+
+    step: int
+    admitted: int
+    open_groups: list[OpenGroup]
+    dropped_groups: int
+    logged_groups: int
+    """Lines of groups.jsonl."""
+    config: dict[str, Any]
+    model: str
+    tasks: str
+    """Fingerprints, both."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The checksum of every other file."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    state: RunState
+
+
+@dataclass
+class _StateFile:
+    format_version: int
+    checksum: str
+    state: msgspec.Raw
+
+
+class DamagedCheckpointError(Exception):
+    pass
+
+
+def write_state(folder: Path, state: RunState) -> None:
+    body = msgspec.json.encode(state)
+    content = _StateFile(FORMAT_VERSION, checksum(body), msgspec.Raw(body))
+    write_atomically(folder / "state.json", msgspec.json.encode(content))
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Reads every byte, since torch would load a damaged tensor without a word."""
+    try:
+        file = msgspec.json.decode((folder / "state.json").read_bytes(), type=_StateFile)
+        if file.format_version > FORMAT_VERSION:  # not damage: skipping it would throw its steps away
+            raise UserError(f"{folder} has format version {file.format_version}; this release reads {FORMAT_VERSION}")
+        if checksum(bytes(file.state)) != file.checksum:
+            raise DamagedCheckpointError("state.json has changed since it was written")
+        state = msgspec.json.decode(file.state, type=RunState)
+        with ThreadPoolExecutor(_READERS) as readers:
+            found = list(readers.map(checksum, [folder / name for name in state.files]))
+    except FileNotFoundError as error:
+        raise DamagedCheckpointError(f"{os.path.relpath(error.filename, folder)} is missing") from None
+    except msgspec.DecodeError as error:
+        raise DamagedCheckpointError(f"state.json cannot be read: {error}") from None
+    if changed := [name for (name, value), actual in zip(state.files.items(), found, strict=True) if value != actual]:
+        raise DamagedCheckpointError(f"{changed[0]} has changed since it was written")
+    return Checkpoint(folder, state)
+
+
+class CheckpointStore:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, step: int) -> Path:
+        return self.root / f"global_step_{step}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"global_step_(\d+)", path.name) for path in self.root.glob("global_step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def latest(self) -> Checkpoint | None:
+        """None only if there never was one. Starting over in silence would cost the whole run."""
+        faults = []
+        for step in reversed(self.steps()):
+            try:
+                return read_checkpoint(self.folder(step))
+            except DamagedCheckpointError as error:
+                logger.warning("Skipping the checkpoint %s: %s", self.folder(step), error)
+                faults.append(f"global_step_{step}: {error}")
+        if faults:
+            raise UserError(
+                f"No checkpoint in {self.root} is usable ({'; '.join(faults)}), and the run will not start over"
+            )
+        return None
+
+    def go_back_to(self, step: int) -> None:
+        """Later checkpoints belong to a history that is being replaced. They are set aside, not deleted."""
+        for later in [other for other in self.steps() if other > step]:
+            self.folder(later).rename(self.root / f"set_aside_{time.strftime('%Y%m%d-%H%M%S')}_step_{later}")
+        for leftover in self.root.glob(".partial-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def begin(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix=".partial-", dir=self.root))
+        folder.chmod(self.root.stat().st_mode & 0o7777)
+        return folder
+
+    def commit(self, partial: Path, state: RunState, keep: int) -> None:
+        """Older ones go only once this one is in place. A `keep` below 1 keeps all."""
+        write_state(partial, state)
+        partial.rename(self.folder(state.step))
+        directory = os.open(self.root, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+        for step in self.steps()[:-keep] if keep > 0 else []:
+            shutil.rmtree(self.folder(step).rename(self.root / f".partial-old-{step}"))

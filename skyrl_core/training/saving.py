@@ -1,0 +1,121 @@
+"""Takes checkpoints. The loop stands still only while the state is copied; one is written at a time, behind it."""
+
+import asyncio
+import json
+import logging
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from skyrl_core.config.schema import Config
+from skyrl_core.files import checksum, link_or_copy
+from skyrl_core.tracking.checkpoints import OpenGroup, RunState, write_state
+from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.training.fleet import Fleet, within
+from skyrl_core.training.resume import Start
+from skyrl_core.training.rollouts import Rollouts
+
+logger = logging.getLogger(__name__)
+
+_POLL_SEC = 0.2
+
+
+class Saver:
+    def __init__(self, config: Config, fleet: Fleet, folder: RunFolder, rollouts: Rollouts, start: Start) -> None:
+        self._config, self._fleet, self._folder, self._rollouts, self._start = config, fleet, folder, rollouts, start
+        self._store = folder.checkpoints
+        resumed = start.checkpoint
+        self._saved = resumed.state if resumed and resumed.folder == self._store.folder(resumed.state.step) else None
+        # Not a child of the loop, because a signal cancels that, and the checkpoint must still be finished.
+        self._saving: asyncio.Task[None] | None = None
+
+    async def save(self, step: int) -> None:
+        """Call it between steps. It waits for the save before, then until the learner is free again."""
+        await self.wait()
+        copied = asyncio.get_running_loop().create_future()
+        work = self._save(self._state(step), copied)
+        self._saving = asyncio.create_task(within(self._config, "learner_sec", f"Checkpoint {step}", work))
+        await asyncio.wait([self._saving, copied], return_when=asyncio.FIRST_COMPLETED)
+        self.check()
+
+    async def wait(self) -> None:
+        if self._saving:
+            await asyncio.shield(self._saving)
+
+    def check(self) -> None:
+        """Raises if a save has failed."""
+        if self._saving and self._saving.done():
+            self._saving.result()
+
+    async def close(self) -> None:
+        if self._saving:
+            self._saving.cancel()
+            await asyncio.gather(self._saving, return_exceptions=True)
+
+    def _state(self, step: int) -> RunState:
+        """Without an await, so that the ledger and the log agree."""
+        rollouts, folder = self._rollouts, self._folder
+        folder.flush()
+        return RunState(
+            step=step,
+            admitted=rollouts.ledger.admitted,
+            open_groups=rollouts.open_groups(),
+            dropped_groups=rollouts.dropped_groups,
+            logged_groups=folder.logged_groups,
+            config=folder.config,
+            model=self._start.model,
+            tasks=self._start.tasks,
+        )
+
+    async def _save(self, state: RunState, copied: asyncio.Future[None]) -> None:
+        if self._saved and self._saved.step == state.step:
+            # The learner has not changed, but more groups may have finished.
+            folder = self._store.folder(state.step)
+            state = await asyncio.to_thread(_with_groups, replace(state, files=self._saved.files), folder)
+            await asyncio.to_thread(write_state, folder, state)
+        else:
+            partial = self._store.begin()
+            try:
+                state = await asyncio.to_thread(_with_groups, state, partial)
+                await self._fleet.call_all(self._fleet.ranks, "save", partial / "learner")
+                copied.set_result(None)
+                state = replace(state, files=state.files | await self._learner_files(partial / "learner"))
+                await asyncio.to_thread(self._store.commit, partial, state, self._config.trainer.max_ckpts_to_keep)
+            except Exception:
+                shutil.rmtree(partial, ignore_errors=True)  # or a full disk could not even take the run's summary
+                raise
+            self._folder.record_checkpoint()
+            logger.info("Checkpoint: %s", self._store.folder(state.step))
+        self._saved = state
+
+    async def _learner_files(self, folder: Path) -> dict[str, str]:
+        """Success is read from disk, because the ranks answer no call while they train. They report only failure."""
+        reports = [folder / f"rank_{rank}.json" for rank in range(len(self._fleet.ranks))]
+        watching = asyncio.create_task(self._fleet.watch_ranks())
+        try:
+            while not all(report.exists() for report in reports):
+                await asyncio.wait([watching], timeout=_POLL_SEC)
+                if watching.done():
+                    watching.result()
+        finally:
+            watching.cancel()
+        return {
+            f"learner/{name}": value for report in reports for name, value in json.loads(report.read_text()).items()
+        }
+
+
+def _with_groups(state: RunState, folder: Path) -> RunState:
+    """Puts the finished groups into the checkpoint. Named by content, they never replace one that it needs."""
+    (folder / "groups").mkdir(exist_ok=True)
+    groups, files = [], dict(state.files)
+    for group in state.open_groups:
+        if group.summary:
+            source = Path(str(group.summary.path))
+            value = checksum(source)
+            name = f"groups/{group.ticket.number}-{value[-8:]}.msgpack"
+            if name not in files:
+                link_or_copy(source, folder / name)
+                files[name] = value
+            group = OpenGroup(group.ticket, replace(group.summary, path=name))
+        groups.append(group)
+    return replace(state, open_groups=groups, files=files)
