@@ -66,10 +66,12 @@ def test_every_episode_is_dealt_once_and_ranks_stay_in_step(lengths, ranks, size
     plans = deal([PlannedEpisode("", index, length, 1, 1, 1, 1) for index, length in enumerate(lengths)], ranks, size)
     assert sorted(e.index for plan in plans for batch in plan for e in batch) == list(range(len(lengths)))
     assert len(plans) == ranks
-    for batches in zip(*plans, strict=True):
-        assert max(map(len, batches)) <= size
-        tokens = [sum(e.length for e in batch) for batch in batches]
-        assert max(tokens) - min(tokens) <= max(lengths)
+    rounds = list(zip(*plans, strict=True))
+    counts = [len(batch) for batches in rounds for batch in batches] or [0]
+    assert max(counts) <= min(size, min(counts) + 1)
+    tokens = [sum(e.length for e in batch) for batches in rounds for batch in batches]
+    assert tokens == sorted(tokens, reverse=True)
+    assert all(batch[-1].index - batch[0].index == len(batch) - 1 for plan in plans for batch in plan if batch)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ async def test_trained_ids_are_the_sampled_ids_where_retokenising_differs(serve,
     assert g.engine.prompts[1] == g.engine.prompts[0] + spelt_out + rest
     assert trained_ids(g.attempt.record) == spelt_out + g.engine.replies[1]
     row = pack([Sample(g.attempt.record.branches, 1, 1)], torch.device("cpu")).input_ids.tolist()
-    assert row == g.engine.prompts[1] + g.engine.replies[1]
+    assert row == g.engine.prompts[1] + g.engine.replies[1][:-1]
     assert len(set(g.engine.seeds)) == 2
 
 
@@ -116,7 +116,7 @@ def test_any_tree_of_requests_is_trained_on_exactly_what_the_engine_saw(tokenize
         text = record.add(prompt, Reply(ids, [0.0] * len(ids), [0] * len(ids), None, "stop"))
         histories.append([*messages, assistant(text)])
         sampled += [(prompt.ids + ids[:index], token) for index, token in enumerate(ids)]
-    batch = pack([Sample(record.branches, 1, 1)], torch.device("cpu"))
+    batch = pack([Sample(record.branches, 1, 1)], torch.device("cpu"), share_prefixes=False)
     trained = [
         (batch.input_ids[source - batch.position_ids[source] : source + 1].tolist(), int(target))
         for source, target in zip(batch.sources, batch.target_ids, strict=True)

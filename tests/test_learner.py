@@ -8,8 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from skyrl_core.config.trainer import Algorithm, Trainer
+from skyrl_core.learner.logprobs import HeadSettings
 from skyrl_core.learner.sharding import ModelSettings
 from skyrl_core.training.batch import plan_step
+from skyrl_core.training.model_source import PLAIN_HEADS
 from skyrl_core.trajectory import Episode, GroupSummary
 from tests.support.gradients import (
     LOSSES,
@@ -36,6 +38,11 @@ VARIANTS = {
     "checkpointing": ({"gradient_checkpointing": True}, "learner", GROUPS),
     "no resharding": ({"policy": {"reshard_after_forward": False}}, "learner", GROUPS),
     "replicas": ({"policy": {"shards": 1}}, "learner", GROUPS),
+    "no sharing": ({"share_prefixes": False}, "learner", GROUPS),
+    "no masks": ({}, "learner", GROUPS),
+    "chunks": ({"head": HeadSettings(TEMPERATURE, 5000)}, "learner", GROUPS),
+    "chunks of the vocabulary": ({"head": HeadSettings(TEMPERATURE, 5000)}, "learner", awkward_groups(False)),
+    "the model's own logits": ({"head": HeadSettings(TEMPERATURE, 5000, plain=False)}, "learner", GROUPS),
     "offloading": ({"policy": {"cpu_offload": True}}, "learner", GROUPS),
 }
 
@@ -111,13 +118,24 @@ def plans(groups, reduction, ranks, size, mini_batch_size=None, skip=False):
 
 
 def regularised(ranks, reference):
-    changes = {"loss": LOSSES["regularised"], "reference": reference, "forward_batch_size": 3}
+    changes = {
+        "loss": LOSSES["regularised"],
+        "reference": reference,
+        "forward_batch_size": 3,
+        "head": HeadSettings(TEMPERATURE, 20000),
+    }
     return changes | {"gradient_checkpointing": True}, plans(GROUPS, "token_mean", ranks, 2), 0
 
 
 def cases(ranks, policy, other):
     found = {(r, size): ({}, plans(GROUPS, r, ranks, size), 0) for r in REDUCTIONS for size in MICRO_BATCH_SIZES}
     found |= {("skipping", r): ({}, plans(GROUPS, r, ranks, 3, skip=True), 0) for r in REDUCTIONS}
+    for name in PLAIN_HEADS:
+        found[name] = (
+            {"policy": {"folder": str(other / name)}},
+            plans(GROUPS, "token_mean", ranks, 1 if ranks > 1 else 9),
+            0,
+        )
     found["no signal"] = ({}, plans(GROUPS[2:], "token_mean", ranks, 3, skip=True), 1)
     found["regularised"] = regularised(ranks, ModelSettings(str(other), reshard_after_forward=False))
     found["own reference"] = regularised(ranks, ModelSettings(str(policy)))
@@ -144,7 +162,14 @@ def tiny_qwen(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def other_model(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("other"), "qwen3", seed=1, dtype=torch.bfloat16)
+    folder = save_tiny_model(tmp_path_factory.mktemp("other"), "qwen3", seed=1, dtype=torch.bfloat16)
+    for name in PLAIN_HEADS:
+        extras = {
+            "gemma3_text": {"final_logit_softcapping": 2.0, "sliding_window": 9},
+            "mistral": {"sliding_window": 9},
+        }
+        save_tiny_model(folder / name, name, **extras.get(name, {}))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -188,6 +213,13 @@ def test_variants_equal_the_reference(results, tiny_qwen, name):
         metrics, gradient = results[ranks][name]
         assert relative_error(gradient, expected) < 1e-4
         assert (metrics["policy/clip_fraction"] > 0) == (loss == "sampler")
+
+
+@pytest.mark.parametrize("name", PLAIN_HEADS)
+def test_our_head_is_that_of_each_listed_architecture(results, other_model, name):
+    expected = reference_gradient(other_model / name, GROUPS, "token_mean")
+    for ranks in (1, 2):
+        assert relative_error(results[ranks][name][1], expected) < 1e-4
 
 
 def test_a_bfloat16_checkpoint_trains_in_fp32(results, other_model):

@@ -17,7 +17,7 @@ trainer:
   fully_async:
     max_staleness_steps: 1
   train_batch_size: 5
-  micro_train_batch_size_per_gpu: 10
+  micro_train_batch_size_per_gpu: 40
   gradient_checkpointing: false
   max_steps: 16
   eval_interval: 16

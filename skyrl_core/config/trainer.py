@@ -167,6 +167,12 @@ class Trainer(Section):
     """The same for passes without a gradient: the reference's, and the policy's before several updates."""
     skip_zero_advantages: bool = True
     """Without a KL or entropy term, do not run episodes whose advantage is 0. The update is the same."""
+    share_prefixes: bool = True
+    """Run the tokens with which a micro-batch's sequences begin alike only once. The update is the same."""
+    chunked_logits: bool = True
+    """Compute logits a chunk at a time. Otherwise, and for unknown architectures, the model makes them all at once."""
+    logits_chunk_bytes: PositiveInt = 2**29
+    """A chunk's size in fp32. The loss takes a few times this."""
     gradient_checkpointing: bool = True
     """Recompute activations in the backward pass, to save memory."""
     gradient_checkpointing_use_reentrant: bool = False

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from skyrl_core.algorithms.losses import LossSettings, clipped_loss, k3_divergence
-from skyrl_core.learner.logprobs import as_sampled, over_vocabulary, target_logits
+from skyrl_core.learner.logprobs import HeadSettings, Scorer
 from skyrl_core.learner.packing import PackedBatch, Sample, pack
 from skyrl_core.learner.sharding import ModelSettings, sharded_model
 from skyrl_core.learner.state import LearnerState
@@ -40,12 +40,13 @@ _MEANS = (
 class LearnerSettings:
     policy: ModelSettings
     device: str = "cpu"
-    temperature: float = 1.0
+    head: HeadSettings = field(default_factory=HeadSettings)
     loss: LossSettings = field(default_factory=LossSettings)
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.01
     max_grad_norm: float = 1.0
     gradient_checkpointing: bool = True
+    share_prefixes: bool = True
     update_epochs: int = 1
     forward_batch_size: int = 1
     reference: ModelSettings | None = None
@@ -65,8 +66,9 @@ class Learner:
         self.model = sharded_model(
             settings.policy, settings.device, trained=True, checkpointing=settings.gradient_checkpointing
         )
-        self._reference = settings.reference and sharded_model(
-            settings.reference, settings.device, trained=False, checkpointing=False
+        self._policy = Scorer(self.model, settings.head)
+        self._reference = settings.reference and Scorer(
+            sharded_model(settings.reference, settings.device, trained=False, checkpointing=False), settings.head
         )
         self._optimizer = torch.optim.AdamW(
             self.model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
@@ -107,11 +109,11 @@ class Learner:
         if self._settings.loss.clip_reference == "learner":
             # The first update's own pass is still the learner at the start of the step.
             own = int(self._settings.update_epochs == 1)
-            later = [self._scored(batch, "start_logprobs", self.model) for batch in mini_batches[own:]]
+            later = [self._scored(batch, "start_logprobs", self._policy) for batch in mini_batches[own:]]
             mini_batches = [*mini_batches[:own], *later]
         return mini_batches
 
-    def _scored(self, mini_batch: MiniBatch, name: str, model: Any) -> MiniBatch:
+    def _scored(self, mini_batch: MiniBatch, name: str, scorer: Scorer) -> MiniBatch:
         samples, size = [sample for batch in mini_batch for sample in batch], self._settings.forward_batch_size
         most = torch.tensor(len(samples), device=self._device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
@@ -119,21 +121,21 @@ class Learner:
         for start in range(0, int(most), size):
             self._stop_if_asked()
             part = samples[start : start + size]
-            scores = self._forward(model, part).split([sample.targets for sample in part])
+            scores = self._forward(scorer, part).split([sample.targets for sample in part])
             scored += [replace(s, **cast(Any, {name: score})) for s, score in zip(part, scores, strict=True)]
         remaining = iter(scored)
         return [list(islice(remaining, len(batch))) for batch in mini_batch]
 
     @torch.no_grad()
-    def _forward(self, model: Any, samples: Sequence[Sample]) -> Tensor:
-        batch, temperature = pack(samples, self._device), self._settings.temperature
-        logits = target_logits(model, batch)
-        for module in model.modules():  # gathered weights are kept for a backward pass, and none comes
+    def _forward(self, scorer: Scorer, samples: Sequence[Sample]) -> Tensor:
+        scores = scorer(self._pack(samples), whole=scorer is self._reference)
+        for module in scorer.model.modules():  # gathered weights are kept for a backward pass, and none comes
             if isinstance(module, FSDPModule):
                 module.reshard()
-        if model is self._reference:
-            return over_vocabulary(logits, batch, temperature, entropy=False)[0].cpu()
-        return as_sampled(logits, batch, temperature)[0].cpu()
+        return (scores.whole_logprobs if scorer is self._reference else scores.logprobs).cpu()
+
+    def _pack(self, samples: Sequence[Sample]) -> PackedBatch:
+        return pack(samples, self._device, self._settings.share_prefixes)
 
     def _update(self, mini_batch: MiniBatch) -> dict[str, float]:
         metrics, norm = self.accumulate(mini_batch), 0.0
@@ -153,7 +155,7 @@ class Learner:
         sums = torch.zeros(len(_SUMS) + len(_MEANS), dtype=torch.float64, device=self._device)
         for samples in mini_batch:
             self._stop_if_asked()
-            loss, *terms = self._loss(pack(samples, self._device))
+            loss, *terms = self._loss(self._pack(samples))
             (loss * dist.get_world_size()).backward()  # FSDP averages over ranks, and we want the sum
             sums += torch.stack([term.detach().sum(dtype=torch.float64) for term in (loss, *terms)])
         dist.all_reduce(sums)
@@ -167,25 +169,24 @@ class Learner:
 
     def _loss(self, batch: PackedBatch) -> tuple[Tensor, ...]:
         """The terms of `_SUMS` and `_MEANS`."""
-        settings, temperature = self._settings.loss, self._settings.temperature
-        logits = target_logits(self.model, batch)
-        logprobs, entropy = as_sampled(logits, batch, temperature)
+        settings = self._settings.loss
+        regularised = bool(settings.kl_coefficient or settings.entropy_coefficient)
+        logprobs, entropy, whole, whole_entropy = self._policy(batch, whole=regularised)
         start = logprobs.detach() if batch.start_logprobs is None else batch.start_logprobs
         token = clipped_loss(logprobs, start, batch.sampler_logprobs, batch.advantages, settings)
         loss = token.loss * batch.weights
-        divergence = whole_entropy = torch.zeros_like(start)
-        if settings.kl_coefficient or settings.entropy_coefficient:
-            whole, whole_entropy = over_vocabulary(logits, batch, temperature, bool(settings.entropy_coefficient))
-            if batch.reference_logprobs is not None:
-                divergence = k3_divergence(whole, batch.reference_logprobs)
+        divergence = torch.zeros_like(start)
+        if batch.reference_logprobs is not None:
+            divergence = k3_divergence(whole, batch.reference_logprobs)
             loss = loss + settings.kl_coefficient * divergence * batch.kl_weights
+        if settings.entropy_coefficient:
             loss = loss - settings.entropy_coefficient * whole_entropy * batch.entropy_weights
         gap, count = (start - batch.sampler_logprobs).abs(), torch.ones_like(start)
         return loss.sum(), count, gap, entropy, token.clipped, token.importance, divergence, whole_entropy
 
     def logprobs(self, samples: Sequence[Sample]) -> list[float]:
         """Of every sampled token, in order."""
-        return self._forward(self.model, samples).tolist()
+        return self._forward(self._policy, samples).tolist()
 
     def export(self, folder: Path) -> None:
         """Rank 0 writes the fp32 master weights in Hugging Face format."""

@@ -1,40 +1,115 @@
-"""What a model makes of a batch's targets, at the sampling temperature. Every result is `[targets]` and fp32."""
+"""What a model makes of a batch's targets, a chunk at a time, so that `[targets, vocabulary]` never exists."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import register_fsdp_forward_method
+from torch.nn.functional import embedding, linear
+from torch.utils.checkpoint import checkpoint
 
 from skyrl_core.learner.packing import NOT_KEPT, PackedBatch
 
 
-def target_logits(model: torch.nn.Module, batch: PackedBatch) -> Tensor:
-    """`[targets, vocabulary]`, in the model's dtype."""
-    return model(
-        input_ids=batch.input_ids[None],
-        position_ids=batch.position_ids[None],
-        packed_lengths=batch.lengths,
-        logits_to_keep=batch.sources,
-        use_cache=False,
-    ).logits[0]
+@dataclass(frozen=True)
+class HeadSettings:
+    temperature: float = 1.0
+    chunk_bytes: int = 2**29
+    """Of one chunk's logits in fp32."""
+    plain: bool = True
+    """The logits are the last hidden state times one weight, perhaps capped. Otherwise the model makes them."""
 
 
-def as_sampled(logits: Tensor, batch: PackedBatch, temperature: float) -> tuple[Tensor, Tensor]:
-    """The logprob, and the entropy without a gradient, under the distribution that the engine drew from."""
-    chosen = logits.gather(1, batch.target_ids[:, None])[:, 0].float() / temperature
-    if batch.kept_ids is None:
-        candidates = logits.float() / temperature
+class Scores(NamedTuple):
+    """Each is `[targets]`, in fp32 and at the sampling temperature."""
+
+    logprobs: Tensor
+    """Under the distribution that the engine drew from."""
+    entropy: Tensor
+    """Of the same, without a gradient."""
+    whole_logprobs: Tensor
+    """Without truncation, and 0 unless asked for. Once top-p keeps one token, a KL term would have no gradient left."""
+    whole_entropy: Tensor
+
+
+class Scorer:
+    def __init__(self, model: Any, settings: HeadSettings) -> None:
+        self.model, self._settings = model, settings
+        # FSDP gathers the head's weight, and reduces its gradient, only around a method that it knows.
+        model.run_gathered = lambda work: work()
+        register_fsdp_forward_method(model, "run_gathered")
+
+    def __call__(self, batch: PackedBatch, *, whole: bool) -> Scores:
+        # The batch is no argument, because FSDP would round its tensors to the compute dtype.
+        return Scores(*self.model.run_gathered(partial(self._score, batch, whole)))
+
+    def _score(self, batch: PackedBatch, whole: bool) -> tuple[Tensor, ...]:
+        model, settings = self.model, self._settings
+        row = {
+            "input_ids": batch.input_ids[None],
+            "position_ids": batch.position_ids[None],
+            "packed_lengths": batch.lengths,
+            "packed_ancestors": batch.ancestors,
+            "use_cache": False,
+        }
+        head: Head
+        if settings.plain:
+            features = model.get_decoder()(**row).last_hidden_state[0].index_select(0, batch.sources)
+            head = partial(
+                _project, model.get_output_embeddings().weight, getattr(model.config, "final_logit_softcapping", None)
+            )
+        else:
+            features, head = model.forward(**row, logits_to_keep=batch.sources).logits[0], _select
+        width = model.get_output_embeddings().weight.shape[0]
+        if settings.plain and batch.kept_ids is not None and not whole:
+            width = batch.kept_ids.shape[1] * features.shape[1]
+        return score_in_chunks(head, features, batch.target_ids, batch.kept_ids, settings, width, whole)
+
+
+Head = Callable[[Tensor, Tensor | None], Tensor]
+"""From `[rows, features]` to the logits of `[rows, ids]`, or of the vocabulary."""
+
+
+def _project(weight: Tensor, cap: float | None, hidden: Tensor, ids: Tensor | None) -> Tensor:
+    logits = linear(hidden, weight) if ids is None else (embedding(ids, weight) @ hidden[:, :, None])[:, :, 0]
+    return (logits / cap).tanh() * cap if cap else logits
+
+
+def _select(logits: Tensor, ids: Tensor | None) -> Tensor:
+    return logits if ids is None else logits.gather(1, ids)
+
+
+def score_in_chunks(
+    head: Head, features: Tensor, targets: Tensor, kept: Tensor | None, settings: HeadSettings, width: int, whole: bool
+) -> tuple[Tensor, ...]:
+    """`width` is how many numbers a row takes. Of several chunks, each is computed again in the backward pass."""
+    rows = max(settings.chunk_bytes // (4 * width), 1)
+    score = partial(_score_chunk, head, settings.temperature, whole)
+    if len(targets) <= rows:
+        return score(features, targets, kept)
+    parts = features.split(rows)
+    chunks = zip(parts, targets.split(rows), [None] * len(parts) if kept is None else kept.split(rows), strict=True)
+    scores = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+    return tuple(map(torch.cat, zip(*scores, strict=True)))
+
+
+def _score_chunk(
+    head: Head, temperature: float, whole: bool, features: Tensor, targets: Tensor, kept: Tensor | None
+) -> tuple[Tensor, ...]:
+    whole_logprobs = whole_entropy = torch.zeros(len(targets), device=targets.device)
+    if whole or kept is None:
+        everything = (head(features, None).float() / temperature).log_softmax(-1)
+        whole_logprobs = everything.gather(1, targets[:, None])[:, 0]
+        with torch.set_grad_enabled(whole and torch.is_grad_enabled()):
+            whole_entropy = -(everything.exp() * everything).sum(-1)
+        if kept is None:
+            return whole_logprobs, whole_entropy.detach(), whole_logprobs, whole_entropy
+        candidates = everything.gather(1, kept.clamp(min=0))
     else:
-        candidates = logits.gather(1, batch.kept_ids.clamp(min=0)).float() / temperature
-        candidates = candidates.masked_fill(batch.kept_ids == NOT_KEPT, -torch.inf)
-    with torch.no_grad():
-        entropy = torch.special.entr(candidates.softmax(-1)).sum(-1)
-    return chosen - candidates.logsumexp(-1), entropy
-
-
-def over_vocabulary(logits: Tensor, batch: PackedBatch, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
-    """The logprob and, if asked for, the entropy, without truncation.
-
-    The KL and entropy terms need this: once top-p keeps a single token, they would have no gradient left.
-    """
-    logprobs = (logits.float() / temperature).log_softmax(-1)
-    chosen = logprobs.gather(1, batch.target_ids[:, None])[:, 0]
-    return chosen, -(logprobs.exp() * logprobs).sum(-1) if entropy else torch.zeros_like(chosen)
+        candidates = head(features, kept.clamp(min=0)).float() / temperature
+    candidates = candidates.masked_fill(kept == NOT_KEPT, -torch.inf).log_softmax(-1)
+    logprobs = candidates.gather(1, (kept == targets[:, None]).int().argmax(-1, keepdim=True))[:, 0]
+    return logprobs, torch.special.entr(candidates.detach().exp()).sum(-1), whole_logprobs, whole_entropy

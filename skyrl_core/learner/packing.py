@@ -1,7 +1,7 @@
 """Episodes as one flat row of tokens, with a separate list of what to predict.
 
-The model sees only `input_ids`, `position_ids` and `lengths`. The loss sees only targets, each of which points at the
-position that predicts it. So the row's layout can change without touching the loss.
+The model sees only the row. The loss sees only targets, each of which points at the position that predicts it. So
+episodes can share positions, and keep their own advantages and weights.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from skyrl_core.learner.prefix_tree import lay_out
 from skyrl_core.trajectory import Branch
 
 NOT_KEPT = -1
@@ -37,7 +38,8 @@ class Sample:
 class PackedBatch:
     input_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens]
-    lengths: list[int]  # of the sequences in the row
+    lengths: list[int]  # of the row's segments
+    ancestors: list[tuple[int, ...]]  # the segments that each one continues
     sources: Tensor  # [targets], positions in the row
     target_ids: Tensor  # [targets]
     kept_ids: Tensor | None  # [targets, widest set], padded with NOT_KEPT
@@ -50,27 +52,27 @@ class PackedBatch:
     reference_logprobs: Tensor | None
 
 
-def pack(samples: Sequence[Sample], device: torch.device) -> PackedBatch:
+def pack(samples: Sequence[Sample], device: torch.device, share_prefixes: bool = True) -> PackedBatch:
     """With no samples, the row is one token without targets: it keeps a rank in step with the others."""
-    tokens: list[int] = []
-    lengths: list[int] = []
-    sources: list[int] = []
+    sequences: list[list[int]] = []
+    predicting: list[list[int]] = []  # for each sequence, the positions before its sampled tokens
+    targets: list[int] = []
     kept: list[list[int]] = []
     logprobs: list[float] = []
-    for sample in samples:
-        for branch in sample.branches:
-            start = len(tokens)
-            for turn in branch:
-                tokens += turn.context_ids
-                assert len(tokens) > start, "a reply has a prompt"
-                count = len(turn.reply.token_ids)
-                sources += range(len(tokens) - 1, len(tokens) - 1 + count)
-                tokens += turn.reply.token_ids
-                kept += turn.reply.kept or []
-                logprobs += turn.reply.logprobs
-            lengths.append(len(tokens) - start)
-    if not tokens:
-        tokens, lengths = [0], [1]
+    for branch in (branch for sample in samples for branch in sample.branches):
+        tokens: list[int] = []
+        predicting.append([])
+        for turn in branch:
+            tokens += turn.context_ids
+            assert tokens, "a reply has a prompt"
+            predicting[-1] += range(len(tokens) - 1, len(tokens) - 1 + len(turn.reply.token_ids))
+            tokens += turn.reply.token_ids
+            targets += turn.reply.token_ids
+            kept += turn.reply.kept or []
+            logprobs += turn.reply.logprobs
+        sequences.append(tokens[:-1])  # the last predicts nothing
+    row = lay_out(sequences or [[0]], share_prefixes)
+    sources = [places[at] for places, positions in zip(row.places, predicting, strict=False) for at in positions]
     assert len(kept) in (0, len(sources)), "kept sets are recorded for every token or for none"
     width = max(map(len, kept), default=0)
 
@@ -88,13 +90,13 @@ def pack(samples: Sequence[Sample], device: torch.device) -> PackedBatch:
         assert len(known) in (0, len(scores)), "every sample is scored, or none"
         return torch.cat(known).to(device) if known else None
 
-    input_ids, source_positions = integers(tokens), integers(sources)
     return PackedBatch(
-        input_ids=input_ids,
-        position_ids=torch.cat([torch.arange(length, device=device) for length in lengths]),
-        lengths=lengths,
-        sources=source_positions,
-        target_ids=input_ids[source_positions + 1],
+        input_ids=integers(row.tokens),
+        position_ids=integers(row.depths),
+        lengths=row.lengths,
+        ancestors=row.ancestors,
+        sources=integers(sources),
+        target_ids=integers(targets),
         kept_ids=integers([ids + [NOT_KEPT] * (width - len(ids)) for ids in kept]) if kept else None,
         sampler_logprobs=floats(logprobs),
         advantages=for_each_target([sample.advantage for sample in samples]),

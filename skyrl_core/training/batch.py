@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import batched
+from itertools import batched, pairwise
 
 from skyrl_core.algorithms.advantages import grpo, rloo_n
 from skyrl_core.algorithms.reductions import token_weights
@@ -65,16 +65,14 @@ def weigh_episodes(groups: Sequence[GroupSummary], algorithm: Algorithm, context
 
 
 def deal(episodes: Sequence[PlannedEpisode], ranks: int, micro_batch_size: int) -> list[RankPlan]:
-    """Gives every rank equally many micro-batches, some perhaps empty, and about equally many tokens in each.
+    """Gives every rank equally many micro-batches, some perhaps empty.
 
-    Ranks wait for each other in every micro-batch, so it is those that must match, not only their sums.
+    A group stays together where it can, for its shared prompt. Ranks wait for each other in every micro-batch, so
+    those of similar size run side by side.
     """
-    longest_first = sorted(episodes, key=lambda episode: -episode.length)
     rounds = -(-len(episodes) // (ranks * micro_batch_size))
-    plans: list[RankPlan] = [[] for _ in range(ranks)]
-    for start in range(0, rounds * ranks * micro_batch_size, ranks * micro_batch_size):
-        members = longest_first[start : start + ranks * micro_batch_size]
-        for rank, plan in enumerate(plans):
-            # Back and forth, so that no rank always gets the longer ones.
-            plan.append(members[rank :: 2 * ranks] + members[2 * ranks - 1 - rank :: 2 * ranks])
-    return plans
+    count = rounds * ranks
+    cuts = [len(episodes) * index // count for index in range(count + 1)] if count else []
+    batches = [list(episodes[start:end]) for start, end in pairwise(cuts)]
+    batches.sort(key=lambda batch: -sum(episode.length for episode in batch))
+    return [batches[rank::ranks] for rank in range(ranks)]

@@ -17,7 +17,7 @@ from skyrl_core.rollout.environment import environment_class
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder, Status
 from skyrl_core.training.layout import Layout, is_loopback, plan_layout
-from skyrl_core.training.model_source import ModelSource, find_model
+from skyrl_core.training.model_source import ModelSource, find_model, has_plain_head
 from skyrl_core.training.ray_cluster import cluster_nodes, ray_cluster
 from skyrl_core.training.resume import checkpoint_needs, find_start, is_finished
 from skyrl_core.trajectory import Task
@@ -126,6 +126,8 @@ def _announce(config: Config, model: ModelSource, layout: Layout, train_tasks: i
         logger.info(f"{where}: {layout.ranks} learner rank(s), {engines}, sync over {layout.transport}, {tasks}")
         for notice in notices(config, on_cpu=layout.device == "cpu", validates=bool(val_tasks)):
             logger.warning(notice)
+        if not has_plain_head(config, model):
+            logger.warning("The learner will hold a micro-batch's whole logits, which takes much more memory")
         if shortage := checkpoint_needs(config, model)[1]:
             logger.warning(shortage)
     else:

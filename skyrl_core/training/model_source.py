@@ -15,6 +15,8 @@ from skyrl_core.errors import UserError
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 # A recurrent layer would carry its state from one packed episode into the next.
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+# Their logits are the last hidden state times one weight, perhaps under a soft cap. A test compares each.
+PLAIN_HEADS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class ModelSource:
     chat_template: str
     config_overrides: dict[str, Any] = field(default_factory=dict)
     """To config.json, for the learner, the engines and exports alike."""
+    model_type: str = ""
     reference: "ModelSource | None" = None
     """Where the reference model is another one."""
 
@@ -48,6 +51,11 @@ class ModelSource:
         tokenizer = AutoTokenizer.from_pretrained(self.folder)
         tokenizer.chat_template = self.chat_template
         return tokenizer
+
+
+def has_plain_head(config: Config, model: ModelSource) -> bool:
+    types = {source.model_type for source in (model, model.reference) if source}
+    return config.trainer.chunked_logits and types <= set(PLAIN_HEADS)
 
 
 def find_model(config: Config) -> ModelSource:
@@ -100,7 +108,9 @@ def _find(config: Config, name: str, key: str) -> ModelSource:
         )
     head_size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
     cached = 2 * architecture.num_hidden_layers * key_heads * head_size
-    return ModelSource(str(folder), parameters, window, cached, stop_token_ids, template, overrides)
+    return ModelSource(
+        str(folder), parameters, window, cached, stop_token_ids, template, overrides, architecture.model_type
+    )
 
 
 def _stretched_positions(name: str, architecture: Any, scaling: RopeScaling) -> dict[str, Any]:

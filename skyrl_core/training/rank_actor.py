@@ -17,7 +17,7 @@ from skyrl_core.process import redirect_output
 from skyrl_core.rollout.spool import read_group
 from skyrl_core.training.batch import RankPlan
 from skyrl_core.training.layout import Layout
-from skyrl_core.training.model_source import ModelSource
+from skyrl_core.training.model_source import ModelSource, has_plain_head
 from skyrl_core.trajectory import Branch
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 def learner_settings(config: Config, model: ModelSource, device: str) -> "LearnerSettings":
     from skyrl_core.algorithms.losses import LossSettings
     from skyrl_core.learner.learner import LearnerSettings
+    from skyrl_core.learner.logprobs import HeadSettings
     from skyrl_core.learner.sharding import ModelSettings
 
     def sharded(source: ModelSource, fsdp: Fsdp) -> ModelSettings:
@@ -38,7 +39,10 @@ def learner_settings(config: Config, model: ModelSource, device: str) -> "Learne
     return LearnerSettings(
         policy=sharded(model, trainer.policy.fsdp_config),
         device=device,
-        temperature=config.generator.sampling_params.temperature,
+        head=HeadSettings(
+            config.generator.sampling_params.temperature, trainer.logits_chunk_bytes, has_plain_head(config, model)
+        ),
+        share_prefixes=trainer.share_prefixes,
         loss=LossSettings(
             clip_low=algorithm.eps_clip_low,
             clip_high=algorithm.eps_clip_high,

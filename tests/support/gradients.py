@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 
 from skyrl_core.algorithms.losses import LossSettings
+from skyrl_core.learner import attention
 from skyrl_core.learner.learner import Learner, LearnerSettings, StepAbandonedError
+from skyrl_core.learner.logprobs import HeadSettings
 from skyrl_core.learner.packing import Sample
 from skyrl_core.learner.sharding import ModelSettings, sharded_model
 from skyrl_core.trajectory import Episode, Reply, Turn
@@ -42,8 +44,15 @@ def awkward_groups(with_kept_sets):
         reply = Reply(ids, logprobs, [0] * len(ids), kept if with_kept_sets else None, "stop")
         return Turn(rng.choices(range(VOCABULARY), k=rng.randint(1, 12)), reply)
 
+    shared_turn = Turn(list(range(20)), turn().reply)
+
     def episode(reward):
         branches = [[turn() for _ in range(rng.randint(1, 3))] for _ in range(rng.choice([1, 1, 3]))]
+        for branch in branches:  # a prompt that all share, a second part that some do, and sometimes a whole turn
+            opening = branch[0]
+            branch[0] = Turn([*range(20), *rng.choice([[], range(30, 45)]), *opening.context_ids], opening.reply)
+            if rng.random() < 0.4:
+                branch[0] = shared_turn
         if reward == "silent":  # verified, though it never sampled a token
             return Episode([], 1.0)
         if reward in ("mask", "zero"):
@@ -72,10 +81,16 @@ def run_rank(rank, ranks, folder, model_dir, device, cases):
     )
     optimizer = {name: value for name, value in OPTIMIZER.items() if name != "lr"}
     base = LearnerSettings(
-        ModelSettings(str(model_dir)), device, TEMPERATURE, LOSSES["learner"], gradient_checkpointing=False, **optimizer
+        ModelSettings(str(model_dir)),
+        device,
+        HeadSettings(TEMPERATURE),
+        LOSSES["learner"],
+        gradient_checkpointing=False,
+        **optimizer,
     )
     results = {}
     for name, (changes, plans, steps) in cases.items():
+        attention._MOST_MASK_ELEMENTS = 0 if name == "no masks" else 2**22
         plain_descent = changes.pop("sgd", False)
         learner = Learner(replace(base, **changes | {"policy": replace(base.policy, **changes.get("policy", {}))}))
         if plain_descent:  # Adam turns the rounding of a gradient near 0 into a whole step
@@ -133,7 +148,7 @@ def save_or_load(rank, ranks, folder, model_dir, plans):
     dist.init_process_group(
         "gloo", store=dist.FileStore(str(folder / f"store{ranks}"), ranks), rank=rank, world_size=ranks
     )
-    learner = Learner(LearnerSettings(ModelSettings(str(model_dir)), temperature=TEMPERATURE))
+    learner = Learner(LearnerSettings(ModelSettings(str(model_dir)), head=HeadSettings(TEMPERATURE)))
     step, found = partial(learner.step, plans[rank], 1e-3), {}
     if ranks == 1:
         learner.state.load(folder / "stepped")
