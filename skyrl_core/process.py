@@ -24,6 +24,15 @@ def stop_phoning_home() -> dict[str, str]:
     return {name: os.environ.setdefault(name, value) for name, value in NO_PHONING_HOME.items()}
 
 
+def point_gloo_at(address: str) -> None:
+    """gloo would go by the host's name, which often resolves to loopback. A value that the user has set stays."""
+    import psutil
+
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
 def redirect_output(log_file: Path) -> None:
     """Append what this process and its children print, native code included, to a file."""
     sys.stdout.flush()

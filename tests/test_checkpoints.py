@@ -28,7 +28,7 @@ TASKS = [Task(f"task-{number}", "") for number in range(40)]
 class StandIns:
     """For the dispatcher and the fleet."""
 
-    ranks, disk_is_full = (0,), False
+    ranks, disk_is_full, is_slow = (0,), False, False
 
     async def play(self, request):
         request.spool_file.write_text(request.task.id)
@@ -37,7 +37,7 @@ class StandIns:
     async def call_all(self, ranks, method, folder):
         folder.mkdir()
         (folder / "__0_0.distcp").write_text("weights")
-        if not self.disk_is_full:
+        if not self.disk_is_full and not self.is_slow:
             (folder / "rank_0.json").write_text(json.dumps({"__0_0.distcp": checksum(b"weights")}))
 
     async def watch_ranks(self):
@@ -157,6 +157,7 @@ async def test_what_is_refused(job, tmp_path):
         ([], {"model": "moved"}, "another model"),
         ([], {"tasks": TASKS[1:]}, "other training tasks"),
         (["trainer.seed=1"], {}, "another trainer.seed"),
+        (["trainer.run_name=other", f"trainer.ckpt_path={folder.checkpoints.root}"], {}, "another run's checkpoints"),
         (["trainer.resume_mode=none"], {}, "already holds a run"),
         ([f"trainer.ckpt_path={tmp_path / 'elsewhere'}"], {}, "will not start over"),
         (["trainer.resume_mode=from_path", f"trainer.resume_path={tmp_path}"], {}, "state.json is missing"),
@@ -183,6 +184,8 @@ async def test_from_a_path_into_a_new_run_and_back_within_one(job):
     with pytest.raises(UserError, match="checkpoints of its own"):
         job("trainer.run_name=fork", *from_path)
     assert step_of(job(*from_path)) == 2 and store.steps() == [2]
+    with pytest.raises(UserError, match="fork into another"):
+        job("trainer.resume_mode=from_path", f"trainer.resume_path={next(store.root.glob('set_aside*'))}")
 
 
 async def test_changed_settings_are_shown_and_obeyed(job, caplog):
@@ -200,8 +203,33 @@ async def test_a_finished_run_goes_on_only_if_it_is_lengthened(job):
     (await train(job(), 2, saves=[2])).record_end("completed", 2, "")
     assert is_finished(job("trainer.eval_interval=3", only_folder=True))
     assert not is_finished(job("trainer.max_steps=99", only_folder=True))
-    with pytest.raises(UserError, match="another model"):
-        is_finished(job("trainer.policy.model.path=other", only_folder=True))
+    assert not is_finished(job("trainer.policy.model.path=other", only_folder=True))
+
+
+async def test_a_resumed_job_can_go_back_again(job):
+    (await train(job(), 2, saves=[2])).record_end("interrupted", 2, "")
+    folder = await train(job(), 3)
+    with (folder.path / "metrics.jsonl").open("r+b") as file:
+        file.seek(-9, os.SEEK_END)
+        file.write(b"\0" * 8)
+    folder.reopen()
+    folder.create(folder.checkpoints.latest())
+    assert (folder.earlier_starts, folder.last_row["step"], len(read_lines(folder.path / "groups.jsonl"))) == (2, 2, 4)
+
+
+@pytest.mark.parametrize("finish", [True, False])
+async def test_a_failure_elsewhere_lets_the_save_finish_and_giving_up_leaves_nothing(job, finish):
+    run = job()
+    await train(run, 1)
+    run.stand_ins.is_slow = True
+    await run.saver.save(1)
+    closing = asyncio.create_task(run.saver.close(finish=finish))
+    await asyncio.sleep(0)
+    if finish:
+        (next(run.folder.checkpoints.root.glob(".partial*")) / "learner/rank_0.json").write_text("{}")
+    await closing
+    assert run.folder.checkpoints.steps() == [1] * finish
+    assert not list(run.folder.checkpoints.root.glob(".partial*"))
 
 
 async def test_a_full_disk_stops_the_run_with_the_last_checkpoint_whole(job):

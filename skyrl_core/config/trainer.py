@@ -171,7 +171,7 @@ class Trainer(Section):
     """Run the tokens with which a micro-batch's sequences begin alike only once. The update is the same."""
     chunked_logits: bool = True
     """Compute logits a chunk at a time. Otherwise, and for unknown architectures, the model makes them all at once."""
-    logits_chunk_bytes: PositiveInt = 2**29
+    logits_chunk_bytes: PositiveInt = 2**28
     """A chunk's size in fp32. The loss takes a few times this."""
     gradient_checkpointing: bool = True
     """Recompute activations in the backward pass, to save memory."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_core.inference import cpu
-from skyrl_core.process import redirect_output
+from skyrl_core.process import point_gloo_at, redirect_output
 from skyrl_core.trajectory import Reply, Sampling
 
 
@@ -54,6 +54,7 @@ class Engine:
     def __init__(self, settings: EngineSettings, host: str = "127.0.0.1", log_file: Path | None = None) -> None:
         if log_file:
             redirect_output(log_file)
+        point_gloo_at(host)
         # vLLM reads these on import. Forking a process that has Ray's threads in it can deadlock.
         os.environ.update(VLLM_HOST_IP=host, VLLM_WORKER_MULTIPROC_METHOD="spawn")
         if settings.device == "cpu":

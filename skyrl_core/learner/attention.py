@@ -43,8 +43,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | 
     earlier, slides = keys - queries, bool(window and keys > window)
     if not earlier and not slides:
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
-    if not slides and queries * keys > _MOST_MASK_ELEMENTS:
-        # Blank queries for the shared tokens make it plain causal attention, which needs no mask.
+    if not slides and earlier <= queries and queries * keys > _MOST_MASK_ELEMENTS:
+        # Blank queries for the shared tokens make it plain causal attention: no mask, for at most a third more work.
         return _attend(pad(q, (0, 0, earlier, 0)), k, v, scale, None)[:, :, earlier:]
     visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(earlier)
     return scaled_dot_product_attention(q, k, v, visible.triu(earlier + 1 - (window or keys)), scale=scale)

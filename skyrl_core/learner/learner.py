@@ -49,6 +49,7 @@ class LearnerSettings:
     share_prefixes: bool = True
     update_epochs: int = 1
     forward_batch_size: int = 1
+    save_timeout_sec: float = 7200
     reference: ModelSettings | None = None
     """Needed for a KL term."""
 
@@ -73,7 +74,7 @@ class Learner:
         self._optimizer = torch.optim.AdamW(
             self.model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
-        self.state = LearnerState(self.model, self._optimizer)
+        self.state = LearnerState(self.model, self._optimizer, settings.save_timeout_sec)
         self._wants_to_stop: Callable[[], bool] | None = None
 
     def step(

@@ -17,7 +17,7 @@ from skyrl_core.learner.packing import NOT_KEPT, PackedBatch
 @dataclass(frozen=True)
 class HeadSettings:
     temperature: float = 1.0
-    chunk_bytes: int = 2**29
+    chunk_bytes: int = 2**28
     """Of one chunk's logits in fp32."""
     plain: bool = True
     """The logits are the last hidden state times one weight, perhaps capped. Otherwise the model makes them."""

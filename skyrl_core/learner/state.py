@@ -2,6 +2,7 @@
 
 import json
 import threading
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ from skyrl_core.files import checksum, write_atomically
 class LearnerState:
     """Every method but `check` is a collective."""
 
-    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, timeout_sec: float) -> None:
         self._model, self._optimizer = model, optimizer
         # Writing has collectives too, and they must not mingle with those of the next step.
-        self._group: Any = dist.new_group(backend="gloo")
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_sec))
         self._error: BaseException | None = None
 
     def _tensors(self) -> dict[str, Any]:

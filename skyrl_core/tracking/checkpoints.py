@@ -84,6 +84,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             found = list(readers.map(checksum, [folder / name for name in state.files]))
     except FileNotFoundError as error:
         raise DamagedCheckpointError(f"{os.path.relpath(error.filename, folder)} is missing") from None
+    except OSError as error:
+        raise DamagedCheckpointError(str(error)) from None
     except msgspec.DecodeError as error:
         raise DamagedCheckpointError(f"state.json cannot be read: {error}") from None
     if changed := [name for (name, value), actual in zip(state.files.items(), found, strict=True) if value != actual]:
@@ -97,6 +99,9 @@ class CheckpointStore:
 
     def folder(self, step: int) -> Path:
         return self.root / f"global_step_{step}"
+
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.folder == self.folder(checkpoint.state.step)
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"global_step_(\d+)", path.name) for path in self.root.glob("global_step_*"))

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import secrets
 import shutil
 import socket
 import time
@@ -52,11 +53,17 @@ class RunFolder:
                     f"{self.path} already holds a run. Choose another trainer.run_name, or remove that folder."
                 )
             self._open_earlier_run()
-        elif any(self._exports.glob("global_step_*")) and not (resumes and self.checkpoints.steps()):
+        elif any(self._exports.glob("global_step_*")):
             raise UserError(f"{self._exports} already holds exports. Choose another trainer.export_path.")
+        # A file of this name in a folder says that the folder is this run's, wherever the two are moved.
+        owner = next((path.name for path in self.path.glob(".run-*")), f".run-{secrets.token_hex(8)}")
+        self.markers = [self.path / owner, self.checkpoints.root / owner]
         if self.checkpoints.steps():
-            if not resumes:
-                raise UserError(f"{self.checkpoints.root} already holds checkpoints. Choose another trainer.ckpt_path.")
+            if not self.markers[1].exists():
+                raise UserError(
+                    f"{self.checkpoints.root} holds another run's checkpoints. To go on with that run, set its "
+                    "trainer.run_name. To fork it, use resume_mode=from_path and another trainer.ckpt_path."
+                )
             self._lock(self.checkpoints.root)
 
     def _open_earlier_run(self) -> None:
@@ -71,7 +78,7 @@ class RunFolder:
 
     def reopen(self) -> None:
         """To go back to a checkpoint within this job, which keeps its locks."""
-        self.last_row = {}
+        self.last_row, self.earlier_status = {}, None
         self._open_earlier_run()
 
     def _lock(self, folder: Path) -> None:
@@ -105,8 +112,10 @@ class RunFolder:
             self._lock(self.checkpoints.root)
             if self.earlier_config is None and (self.path / "config.yaml").exists():
                 raise UserError(f"Another job has just run in {self.path}")
-            for name in ("metrics.jsonl", "groups.jsonl"):
-                (self.path / name).touch()
+            for other in set(self.checkpoints.root.glob(".run-*")) - set(self.markers):
+                other.unlink()  # of a run that never got to a checkpoint
+            for path in (self.path / "metrics.jsonl", self.path / "groups.jsonl", *self.markers):
+                path.touch()
             if self.earlier_config is not None:
                 self._cut_back(checkpoint)
             self.checkpoints.go_back_to(checkpoint.state.step if checkpoint else -1)
@@ -135,9 +144,9 @@ class RunFolder:
                 os.truncate(self.path / name, sum(map(len, lines[:count])))
             return lines[:count]
 
-        own = checkpoint.state if checkpoint and checkpoint.folder.parent == self.checkpoints.root else None
+        own = checkpoint.state if checkpoint and self.checkpoints.holds(checkpoint) else None
         self.logged_groups = len(cut("groups.jsonl", lambda index, _: bool(own and index < own.logged_groups)))
-        if rows := cut("metrics.jsonl", lambda _, line: bool(own and json.loads(line)["step"] <= own.step)):
+        if rows := cut("metrics.jsonl", lambda _, line: bool(own and _step_of(line) <= own.step)):
             self.last_row, self._last_row_offset = json.loads(rows[-1]), sum(map(len, rows[:-1]))
 
     def flush(self) -> None:
@@ -185,6 +194,13 @@ class RunFolder:
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
         write_atomically(self.path / name, f"{text}\n".encode())
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return json.loads(line)["step"]
+    except ValueError:  # a crashed node can leave garbage in what was not flushed
+        return math.inf
 
 
 def _line(record: dict[str, Any]) -> bytes:

@@ -80,6 +80,8 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
             nodes = cluster_nodes([source.folder for source in (model, model.reference) if source])
             layout = plan_layout(config, nodes, model, trains=trains)
             folder.create(start.checkpoint if start else None)
+            if len(nodes) > 1:  # a folder of the same name on a node's own disk would pass for the shared one
+                cluster_nodes([str(marker) for marker in folder.markers])
             progress.log_to(folder.logs)
             logger.info("Run folder: %s", folder.path)
             _announce(config, model, layout, len(train_tasks), len(val_tasks))

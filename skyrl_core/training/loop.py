@@ -59,7 +59,8 @@ class TrainingLoop:
         if start.checkpoint:
             self.rollouts.restore(start.checkpoint, start.keeps_groups)
         self._stop_file = folder.spool / "stop"
-        self.began_training = False
+        self.began_training = self._syncing = False
+        self._exported_step: int | None = None
         self._updating: asyncio.Task[dict[str, float] | None] | None = None
         self._last_save: asyncio.Task[None] | None = None
 
@@ -88,10 +89,12 @@ class TrainingLoop:
             self._progress.phase = "stopping"
             if self._updating:
                 self._updating.cancel()
-            await self._saver.close()
-            await self.fleet.close()
-            self.rollouts.close()
-            self._stop_file.unlink(missing_ok=True)
+            try:
+                await self._saver.close(finish=self._last_save is None)
+            finally:
+                await self.fleet.close()
+                self.rollouts.close()
+                self._stop_file.unlink(missing_ok=True)
         planned = self.rollouts.ledger.total_steps
         if self.step < planned:
             return f"the tasks ran out after {self.step} of {planned} steps, because groups were dropped"
@@ -108,6 +111,8 @@ class TrainingLoop:
         await self.fleet.stop_trials()
         if self._updating:
             await self._updating
+        if self._syncing:  # the interruption has taken its deadline away, and the ranks may be stuck in it
+            await within(self._config, "sync_sec", "The weight sync", self.fleet.call_all(self.fleet.ranks, "ping"))
         await self._saver.save(self.step)
         await self._saver.wait()
 
@@ -201,7 +206,9 @@ class TrainingLoop:
     async def _sync(self) -> dict[str, float]:
         self._progress.phase = "syncing weights"
         began = time.monotonic()
+        self._syncing = True
         await within(self._config, "sync_sec", f"Weight sync {self.step}", self.weights.sync(self.step))
+        self._syncing = False
         self.rollouts.serve_version(self.step)
         metrics = {"timing/sync": time.monotonic() - began}
         if _is_due(self._config.generator.vllm_stats_interval, self.step):
@@ -222,11 +229,11 @@ class TrainingLoop:
 
     async def _export(self) -> None:
         folder = self._folder.export_folder(self.step)
-        if folder != self._progress.exported:
+        if self._exported_step != self.step:
             self._progress.phase = "exporting"
             exporting = self.fleet.call_all(self.fleet.ranks, "export", folder)
             await within(self._config, "learner_sec", "The export", exporting)
-            self._progress.exported = folder
+            self._progress.exported, self._exported_step = folder, self.step
 
     def _show_load(self, trials_in_flight: int) -> None:
         self._progress.trials_in_flight, self._progress.buffered = trials_in_flight, self.rollouts.ledger.buffered

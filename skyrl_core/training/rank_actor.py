@@ -13,7 +13,7 @@ import ray
 
 from skyrl_core.config.schema import Config
 from skyrl_core.config.trainer import Fsdp
-from skyrl_core.process import redirect_output
+from skyrl_core.process import point_gloo_at, redirect_output
 from skyrl_core.rollout.spool import read_group
 from skyrl_core.training.batch import RankPlan
 from skyrl_core.training.layout import Layout
@@ -55,6 +55,7 @@ def learner_settings(config: Config, model: ModelSource, device: str) -> "Learne
         weight_decay=optimizer.weight_decay,
         max_grad_norm=optimizer.max_grad_norm,
         gradient_checkpointing=trainer.gradient_checkpointing,
+        save_timeout_sec=trainer.timeouts.learner_sec,
         update_epochs=trainer.update_epochs_per_batch,
         forward_batch_size=trainer.micro_forward_batch_size_per_gpu,
         reference=sharded(model.reference or model, trainer.ref.fsdp_config) if config.uses_reference else None,
@@ -66,6 +67,7 @@ class RankActor:
         redirect_output(log_file)
         self._config, self._model, self._layout, self._rank = config, model, layout, rank
         self._host = ray.util.get_node_ip_address()
+        point_gloo_at(self._host)
         self._listener: socket.socket | None = None
 
     def open_rendezvous(self) -> tuple[str, int]:

@@ -65,6 +65,10 @@ class RestartingLoop:
 
     async def _go_back(self) -> None:
         start, latest = self._start, await asyncio.to_thread(self._folder.checkpoints.latest)
+        if latest is None and self._folder.had_checkpoint:
+            raise RunError(
+                f"The checkpoints in {self._folder.checkpoints.root} have gone, and the run will not start over"
+            )
         if latest and latest != start.checkpoint:
             start = replace(start, checkpoint=latest, keeps_groups=True)
         self._folder.reopen()

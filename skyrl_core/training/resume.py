@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 # fp32 weights and AdamW's two moments.
 _BYTES_PER_PARAMETER = 12
-_LENGTH_KEYS = {"trainer.epochs", "trainer.max_steps"}
+# A change of these may leave a finished run something to do, or be a reason to refuse it.
+_WORTH_A_LOOK = {"trainer.epochs", "trainer.max_steps", "trainer.resume_path", "trainer.policy.model.path"}
 _START_ANEW = "To go on from its weights, start a run of another name with an export as the model."
 
 
@@ -38,9 +39,7 @@ def is_finished(folder: RunFolder) -> bool:
     if folder.earlier_status != "completed" or not folder.earlier_config:
         return False
     changes = _changes(folder.earlier_config, folder.config)
-    if "trainer.policy.model.path" in changes:
-        raise UserError(f"{folder.path} holds a finished run of another model. Choose another trainer.run_name.")
-    if _LENGTH_KEYS & changes.keys() or "trainer.resume_path" in changes:
+    if _WORTH_A_LOOK & changes.keys():
         return False
     _show(changes)
     return True
@@ -65,8 +64,11 @@ def find_start(config: Config, folder: RunFolder, model: ModelSource, tasks: Seq
             f"The checkpoint {checkpoint.folder} has other training tasks or another trainer.seed, so some tasks would "
             f"be repeated and others skipped. {_START_ANEW}"
         )
-    if checkpoint.folder.parent != folder.checkpoints.root and folder.checkpoints.steps():
-        raise UserError(f"{folder.checkpoints.root} has checkpoints of its own by now. Set trainer.resume_mode=latest.")
+    if not folder.checkpoints.holds(checkpoint) and folder.checkpoints.steps():
+        raise UserError(
+            f"{folder.checkpoints.root} has checkpoints of its own by now. Set trainer.resume_mode=latest, "
+            "or fork into another trainer.run_name."
+        )
     logger.info("Resuming after step %d, from %s", state.step, checkpoint.folder)
     _show(changes)
     return Start(*fingerprints, checkpoint, not any(key.startswith("generator.sampling_params.") for key in changes))
@@ -77,7 +79,7 @@ def _checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
         path = user_path(str(config.trainer.resume_path))
         try:
             return read_checkpoint(path)
-        except (DamagedCheckpointError, NotADirectoryError) as error:
+        except DamagedCheckpointError as error:
             raise UserError(f"trainer.resume_path={path} is not a usable checkpoint: {error}") from None
     checkpoint = folder.checkpoints.latest()
     # With checkpoints off, starting over would replace the exports, which are all that such a run has.

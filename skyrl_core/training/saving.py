@@ -25,17 +25,19 @@ class Saver:
         self._config, self._fleet, self._folder, self._rollouts, self._start = config, fleet, folder, rollouts, start
         self._store = folder.checkpoints
         resumed = start.checkpoint
-        self._saved = resumed.state if resumed and resumed.folder == self._store.folder(resumed.state.step) else None
+        self._saved = resumed.state if resumed and self._store.holds(resumed) else None
         # Not a child of the loop, because a signal cancels that, and the checkpoint must still be finished.
         self._saving: asyncio.Task[None] | None = None
+        self._copied = asyncio.Event()
 
     async def save(self, step: int) -> None:
         """Call it between steps. It waits for the save before, then until the learner is free again."""
         await self.wait()
-        copied = asyncio.get_running_loop().create_future()
-        work = self._save(self._state(step), copied)
-        self._saving = asyncio.create_task(within(self._config, "learner_sec", f"Checkpoint {step}", work))
-        await asyncio.wait([self._saving, copied], return_when=asyncio.FIRST_COMPLETED)
+        self._copied = copied = asyncio.Event()
+        work = within(self._config, "learner_sec", f"Checkpoint {step}", self._save(self._state(step)))
+        self._saving = asyncio.create_task(work)
+        self._saving.add_done_callback(lambda _: copied.set())
+        await copied.wait()
         self.check()
 
     async def wait(self) -> None:
@@ -47,9 +49,11 @@ class Saver:
         if self._saving and self._saving.done():
             self._saving.result()
 
-    async def close(self) -> None:
+    async def close(self, *, finish: bool) -> None:
+        """A dead engine is no reason to lose a checkpoint that healthy ranks are writing."""
         if self._saving:
-            self._saving.cancel()
+            if not (finish and self._copied.is_set()):
+                self._saving.cancel()
             await asyncio.gather(self._saving, return_exceptions=True)
 
     def _state(self, step: int) -> RunState:
@@ -67,7 +71,7 @@ class Saver:
             tasks=self._start.tasks,
         )
 
-    async def _save(self, state: RunState, copied: asyncio.Future[None]) -> None:
+    async def _save(self, state: RunState) -> None:
         if self._saved and self._saved.step == state.step:
             # The learner has not changed, but more groups may have finished.
             folder = self._store.folder(state.step)
@@ -78,10 +82,10 @@ class Saver:
             try:
                 state = await asyncio.to_thread(_with_groups, state, partial)
                 await self._fleet.call_all(self._fleet.ranks, "save", partial / "learner")
-                copied.set_result(None)
+                self._copied.set()
                 state = replace(state, files=state.files | await self._learner_files(partial / "learner"))
                 await asyncio.to_thread(self._store.commit, partial, state, self._config.trainer.max_ckpts_to_keep)
-            except Exception:
+            except BaseException:
                 shutil.rmtree(partial, ignore_errors=True)  # or a full disk could not even take the run's summary
                 raise
             self._folder.record_checkpoint()
