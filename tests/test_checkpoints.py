@@ -238,7 +238,7 @@ async def test_a_full_disk_stops_the_run_with_the_last_checkpoint_whole(job):
     run.stand_ins.disk_is_full = True
     with pytest.raises(RunError, match="No space left"):
         await train(run, 2, saves=[2])
-    assert sorted(path.name for path in store.root.iterdir()) == [".lock", "global_step_1"]
+    assert store.steps() == [1] and not list(store.root.glob(".partial*"))
     assert store.latest().state.step == 1
 
 
