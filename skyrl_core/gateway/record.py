@@ -6,9 +6,11 @@ begins with an earlier prompt and its reply, the recorded ids stand for that par
 
 import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skyrl_core.gateway.template import ChatTemplate
+from skyrl_core.gateway.chat_log import ChatLog
+from skyrl_core.gateway.template import ChatTemplate, Message
 from skyrl_core.trajectory import Branch, Reply, Turn
 
 # Templates put this before a reply to turn thinking off, and leave it out of the history. It holds nothing.
@@ -54,6 +56,7 @@ class TokenRecord:
         self._template = template
         self._exchanges: list[_Exchange] = []
         self.branches: list[Branch] = []
+        self.chat = ChatLog(template)
 
     def prompt(self, text: str, prefix: str = "") -> Prompt:
         for parent in sorted(self._exchanges, key=lambda e: (e.prompt_length, len(e.reply_text)), reverse=True):
@@ -63,8 +66,8 @@ class TokenRecord:
                 return Prompt(text, ids + self._template.encode(text[end:] + prefix), parent, len(ids), prefix)
         return Prompt(text, self._template.encode(text + prefix), None, 0, prefix)
 
-    def add(self, prompt: Prompt, reply: Reply) -> str:
-        """Records the reply, and returns its text."""
+    def add(self, prompt: Prompt, reply: Reply, messages: Sequence[Message] = ()) -> str:
+        """Records the reply, and returns its text. `messages` are those that the prompt was rendered from."""
         parent = prompt.parent
         if parent is not None and parent.turns == len(parent.branch):
             branch = parent.branch
@@ -81,8 +84,11 @@ class TokenRecord:
         self._exchanges.append(_Exchange(len(history), _digest(history), said, closed, branch, len(branch)))
         # Clients know reasoning only by a tag at the very start, and some templates put that tag into the prompt.
         if opening >= 0 and prompt.text[opening:].rstrip() == "<think>":
-            return prompt.text[opening:] + text
-        return text.lstrip() if text.lstrip().startswith("<think>") else text
+            text = prompt.text[opening:] + text
+        elif text.lstrip().startswith("<think>"):
+            text = text.lstrip()
+        self.chat.add(messages, text, branch)
+        return text
 
     def _end_of(self, exchange: _Exchange, text: str) -> int | None:
         """Where the exchange ends in `text`, if `text` begins with it."""

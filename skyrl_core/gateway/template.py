@@ -14,7 +14,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, stop_token_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._stop_token_ids = set(stop_token_ids)
-        self.stop_texts = [self._decode([token]) for token in stop_token_ids]
+        self.stop_texts = [self.decode([token]) for token in stop_token_ids]
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
@@ -31,9 +31,9 @@ class ChatTemplate:
     def reply_text(self, token_ids: Sequence[int]) -> tuple[str, bool]:
         """The text without its closing stop token, and whether it had one."""
         closed = token_ids[-1] in self._stop_token_ids
-        return self._decode(token_ids[:-1] if closed else token_ids), closed
+        return self.decode(token_ids[:-1] if closed else token_ids), closed
 
-    def _decode(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(token_ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _as_text(self, message: Message) -> Message:

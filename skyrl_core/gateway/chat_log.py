@@ -1,0 +1,78 @@
+"""The chat messages of one attempt, each kept once, and the transcript that they and its tokens make."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
+
+from skyrl_core.gateway.template import ChatTemplate, Message
+from skyrl_core.trajectory import Branch
+from skyrl_core.transcripts import TurnTranscript
+
+
+@dataclass(frozen=True)
+class _Said:
+    parent: int | None
+    messages: list[dict[str, str]]
+    reply: str
+    branch: Branch
+    turn: int
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        earlier = [i for turn in self.branch[: self.turn] for i in (*turn.context_ids, *turn.reply.token_ids)]
+        return earlier + self.branch[self.turn].context_ids
+
+
+class ChatLog:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._said: list[_Said] = []
+        self._answers: dict[bytes, list[int]] = {}
+
+    def add(self, messages: Sequence[Message], reply: str, branch: Branch) -> None:
+        """`branch` ends with this turn. A chat goes on where its branch does not, as when reasoning is left out."""
+        request, parent, start = hashlib.sha256(), None, 0
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant":
+                request.update(f"{message['role']} {len(message['content'])} {message['content']}".encode())
+                continue
+            if answers := self._answers.get(request.digest()):
+                # A request may have been answered more than once.
+                quoted = [answer for answer in answers if message["content"].strip() in self._said[answer].reply]
+                parent, start = (quoted or answers)[-1], index + 1
+            request.update(b"assistant ")
+        self._answers.setdefault(request.digest(), []).append(len(self._said))
+        self._said.append(_Said(parent, [_plain(each) for each in messages[start:]], reply, branch, len(branch) - 1))
+
+    def transcript(self) -> list[TurnTranscript]:
+        """Decodes every token once, so call it off the event loop."""
+        turns: list[TurnTranscript] = []
+        branches: dict[int, int] = {}
+        for said in self._said:
+            reply, prompt_ids, repeated = said.branch[said.turn].reply, said.prompt_ids, 0
+            if said.parent is not None:
+                parent = self._said[said.parent]
+                before = parent.prompt_ids + parent.branch[parent.turn].reply.token_ids
+                repeated = sum(takewhile(bool, map(eq, before, prompt_ids)))
+            turns.append(
+                TurnTranscript(
+                    parent=said.parent,
+                    messages=said.messages,
+                    reply=said.reply,
+                    cut=reply.finish_reason == "length",
+                    branch=branches.setdefault(id(said.branch), len(branches)),
+                    context=self._template.decode(prompt_ids[repeated:]),
+                    sampled=self._template.decode(reply.token_ids),
+                    prompt_tokens=len(prompt_ids),
+                    sampled_tokens=len(reply.token_ids),
+                    versions=sorted(set(reply.versions)),
+                )
+            )
+        return turns
+
+
+def _plain(message: Message) -> dict[str, str]:
+    reasoning = f"<think>{message['reasoning_content']}</think>" if message.get("reasoning_content") else ""
+    return {"role": message["role"], "content": reasoning + message["content"]}

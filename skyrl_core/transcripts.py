@@ -1,0 +1,174 @@
+"""What was said in each finished group, as text. docs/publishing.md describes the format.
+
+A group is `transcripts/<name>.json.gz` in the run's folder, until archiving moves that file into a zip beside it.
+"""
+
+import gzip
+import logging
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from skyrl_core.errors import UserError
+from skyrl_core.files import write_atomically
+from skyrl_core.trajectory import Treatment
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_SUFFIX = ".json.gz"
+
+
+@dataclass(frozen=True)
+class TurnTranscript:
+    """An answered request. It holds only what its parent does not, so an episode's size is linear in its turns."""
+
+    parent: int | None
+    """The earlier turn whose chat this one goes on with. A summary starts a chat without one."""
+    messages: list[dict[str, str]]
+    """The request's messages after the parent's reply, each with `role` and `content`."""
+    reply: str
+    """As the client got it: with its reasoning and any prefill, and without the stop token."""
+    cut: bool
+    """The reply met the length limit."""
+    branch: int
+    """Turns of one branch are one token sequence for the learner."""
+    context: str
+    """The decoded prompt, without the tokens at its start that repeat the parent's prompt and reply. Never trained."""
+    sampled: str
+    """The decoded ids that were sampled. They are trained if the episode's treatment is `passthrough`."""
+    prompt_tokens: int
+    sampled_tokens: int
+    versions: list[int]
+    """The weight versions that sampled it, in order."""
+
+
+@dataclass(frozen=True)
+class EpisodeTranscript:
+    trial: str
+    """The name of its last attempt."""
+    reward: float | None
+    treatment: Treatment
+    error: str | None
+    turns: list[TurnTranscript]
+    retried: tuple[str, ...] = ()
+    """The errors of earlier attempts."""
+    details: dict[str, str] = field(default_factory=dict)
+    """From the environment. Harbor trials give `agent`, `instruction`, `result` and `verifier_output`."""
+
+    @property
+    def versions(self) -> list[int]:
+        return sorted({version for turn in self.turns for version in turn.versions})
+
+    def conversation(self, turn: int) -> list[dict[str, str]]:
+        """The chat up to that turn's reply. Replies are as sampled, even where the agent left out their reasoning."""
+        backwards: list[dict[str, str]] = []
+        index: int | None = turn
+        while index is not None:
+            said = self.turns[index]
+            backwards += [{"role": "assistant", "content": said.reply}, *reversed(said.messages)]
+            index = said.parent
+        return backwards[::-1]
+
+
+@dataclass(frozen=True)
+class GroupTranscript:
+    name: str
+    """The `name` of its line in `groups.jsonl`. Evaluation groups have no line, nor have those that a resume undid."""
+    epoch: int
+    task: str
+    evaluation: bool
+    finished: str
+    """ISO 8601, in UTC."""
+    episodes: list[EpisodeTranscript]
+
+
+@dataclass
+class _File:
+    format_version: int
+    group: msgspec.Raw
+
+
+class Transcripts:
+    """Those of one run. It may be read while the run writes and packs."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "transcripts"
+        self._packed: dict[str, Path] = {}
+        self._listed: set[Path] = set()
+
+    def write(self, group: GroupTranscript) -> None:
+        self.folder.mkdir(exist_ok=True)
+        content = msgspec.json.encode({"format_version": FORMAT_VERSION, "group": group})
+        write_atomically(self._file(group.name), gzip.compress(content, compresslevel=6, mtime=0))
+
+    def loose_names(self) -> list[str]:
+        return sorted(path.name.removesuffix(_SUFFIX) for path in self.folder.glob(f"*{_SUFFIX}"))
+
+    def names(self) -> list[str]:
+        """Sorted as text. It reads no transcript."""
+        loose = self.loose_names()  # first, so that a file which is being packed is seen in one place or the other
+        self._list_archives()
+        return sorted({*loose, *self._packed})
+
+    def get(self, name: str) -> GroupTranscript | None:
+        """None if there is none, or if it is damaged, which is logged."""
+        try:
+            content = self._content(name)
+            if content is None:
+                return None
+            file = msgspec.json.decode(gzip.decompress(content), type=_File)
+            if file.format_version != FORMAT_VERSION:
+                raise UserError(
+                    f"{self._file(name)} has format version {file.format_version}; this release reads {FORMAT_VERSION}"
+                )
+            return msgspec.json.decode(file.group, type=GroupTranscript)
+        except (OSError, EOFError, zlib.error, zipfile.BadZipFile, msgspec.DecodeError) as error:
+            logger.warning("The transcript of %s in %s cannot be read: %s", name, self.folder, error)
+            return None
+
+    def read(self, names: Iterable[str] | None = None) -> Iterator[GroupTranscript]:
+        """One at a time; by default all."""
+        return filter(None, map(self.get, self.names() if names is None else names))
+
+    def pack(self, names: Iterable[str], archive_name: str) -> None:
+        """Moves loose files into `<archive_name>.zip`, which must be new."""
+        files = [self._file(name) for name in names]
+        partial = self.folder / ".archive.partial"
+        with partial.open("wb") as file:
+            with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+                for path in files:
+                    archive.write(path, path.name)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.folder / f"{archive_name}.zip")
+        for path in files:
+            path.unlink()
+
+    def _file(self, name: str) -> Path:
+        return self.folder / f"{name}{_SUFFIX}"
+
+    def _content(self, name: str) -> bytes | None:
+        try:
+            return self._file(name).read_bytes()
+        except FileNotFoundError:
+            if name not in self._packed:
+                self._list_archives()
+        if name not in self._packed:
+            return None
+        with zipfile.ZipFile(self._packed[name]) as archive:
+            return archive.read(name + _SUFFIX)
+
+    def _list_archives(self) -> None:
+        for path in sorted(set(self.folder.glob("*.zip")) - self._listed):
+            self._listed.add(path)
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    self._packed |= {member.removesuffix(_SUFFIX): path for member in archive.namelist()}
+            except (OSError, zipfile.BadZipFile) as error:
+                logger.warning("%s cannot be read: %s", path, error)
