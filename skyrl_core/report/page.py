@@ -1,0 +1,72 @@
+"""Writes the report. The page gets data, never markup: its script makes every element and sets only text."""
+
+import base64
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from skyrl_core.errors import UserError
+from skyrl_core.files import write_atomically
+from skyrl_core.report.episodes import choose_groups
+from skyrl_core.report.run import Run
+from skyrl_core.tracking.records import Record
+from skyrl_core.tracking.run_folder import FORMAT_VERSION
+
+logger = logging.getLogger(__name__)
+
+MOST_RUNS = 8  # the colours that can be told apart
+MOST_BYTES = 16_000_000
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that differ."""
+    for depth in range(1, max(len(folder.parts) for folder in folders)):
+        if len(set(names := ["/".join(folder.parts[-depth:]) for folder in folders])) == len(folders):
+            return names
+    return [str(folder) for folder in folders]
+
+
+def _settings(runs: list[Run]) -> list[list[str]]:
+    """Of one run all, and of several those that differ."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "trainer.run_name")
+    rows = [[key, *(run.settings.get(key, "") for run in runs)] for key in keys]
+    return [row for row in rows if len(runs) == 1 or len(set(row[1:])) > 1]
+
+
+def write_report(run_dirs: Sequence[Path], output: Path, *, task: str = "") -> None:
+    folders = list(dict.fromkeys(folder.resolve() for folder in run_dirs))
+    if len(folders) > MOST_RUNS:
+        raise UserError(f"A report compares at most {MOST_RUNS} runs, and these are {len(folders)}")
+    runs = [Run(folder) for folder in folders]
+    described: list[Record] = [{"name": name} | run.describe() for name, run in zip(_names(folders), runs, strict=True)]
+    data = {"format_version": FORMAT_VERSION, "runs": described, "settings": _settings(runs)}
+    page, style, script = (
+        files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+
+    def render() -> bytes:
+        text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # so that nothing can end its element
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        return Template(page).substitute(style=style, script=script, digest=digest, data=text).encode()
+
+    room = (MOST_BYTES - len(render())) // len(runs)
+    for run, description in zip(runs, described, strict=True):
+        description["groups"] = choose_groups(run, room, task)
+    if task and not any(description["groups"]["listed"] for description in described):
+        raise UserError(f"No transcript is of a task whose name contains {task!r}")
+    write_atomically(output, render())
+
+
+def leave_report(run_dir: Path) -> None:
+    """For the end of a run, whose result must not depend on it."""
+    try:
+        write_report([run_dir], run_dir / "report.html")
+    except Exception as error:
+        logging.getLogger().error("The report failed", exc_info=error)  # the traceback goes to logs/driver.log only
+        logger.warning("The report could not be written: %s", error)
+    else:
+        logger.info("Report: %s", run_dir / "report.html")

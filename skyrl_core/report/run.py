@@ -1,0 +1,141 @@
+"""What the report says about one run, apart from its episodes."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import batched
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+
+from skyrl_core.tracking.records import Record, read_config, read_json, read_lines
+
+MOST_POINTS = 1000
+MOST_TASKS = 1000
+
+# For each chart, its title and its lines: a metric and a label.
+_CHARTS = {
+    "Training reward": {"reward/avg_raw_reward": ""},
+    "Validation reward": {"eval/avg_reward": ""},
+    "Entropy": {"policy/entropy": ""},
+    "Gradient norm": {"policy/grad_norm": ""},
+    "Logprob gap to the engines": {"policy/logprob_gap": ""},
+    "Staleness, in steps": {"async/staleness_mean": "mean", "async/staleness_max": "most"},
+    "Tokens in an episode": {"lengths/trained_mean": "trained", "lengths/dropped_mean": "dropped"},
+    "Seconds in a step": {"timing/step": ""},
+}
+_STEP_PHASES = {"timing/wait": "waiting for episodes", "timing/train": "training", "timing/sync": "syncing weights"}
+_EPISODE_PHASES = {
+    f"episodes/{phase}_sec": phase for phase in ("queued", "starting", "generating", "acting", "verifying", "retrying")
+}
+
+
+@dataclass(frozen=True)
+class GroupLine:
+    task: str
+    fate: str
+    reason: str | None
+    step: int | None
+    rewards: list[float | None]
+    treatments: list[str]
+    errors: list[str | None]
+    name: str | None = None
+
+
+def _group(line: Record | None) -> GroupLine | None:
+    try:
+        return msgspec.convert(line, GroupLine)
+    except msgspec.ValidationError:
+        return None
+
+
+def _row(line: Record | None) -> dict[str, float] | None:
+    row = {key: value for key, value in (line or {}).items() if isinstance(value, int | float) and math.isfinite(value)}
+    return row if "step" in row else None
+
+
+def _flat(values: Record, prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in values.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": str(value)}
+    return flat
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.settings = _flat(read_config(folder))
+        rows = [_row(line) for line in read_lines(folder / "metrics.jsonl")]
+        groups = [_group(line) for line in read_lines(folder / "groups.jsonl")]
+        self._rows, self.groups = [row for row in rows if row], [group for group in groups if group]
+        self._damaged = rows[:-1].count(None) + groups[:-1].count(None)  # the last may be being written
+        self._evaluation = read_json(folder / "evaluation.json")
+
+    def describe(self) -> Record:
+        summary, metrics = read_json(self.folder / "summary.json"), self.folder / "metrics.jsonl"
+        written = datetime.fromtimestamp((metrics if metrics.exists() else self.folder).stat().st_mtime, UTC)
+        validation = [(row["step"], row["eval/avg_reward"]) for row in self._rows if "eval/avg_reward" in row]
+        fates = Counter(group.reason or "trained" for group in self.groups)
+        return {
+            "model": self.settings.get("trainer.policy.model.path", ""),
+            "status": summary.get("status", "not ended"),
+            "reason": summary.get("reason", f"running, or killed; last heard of at {written:%Y-%m-%d %H:%M} UTC"),
+            "steps": max((row["step"] for row in self._rows), default=0),
+            "seconds": sum(self._values("timing/step")),
+            "episodes": sum(len(group.rewards) for group in self.groups),
+            "validation": validation[:1] + validation[1:][-1:],
+            "scores": self._evaluation.get("scores", {}),
+            "damaged": self._damaged,
+            "charts": {
+                title: [{"label": label, "points": self._curve(key)} for key, label in lines.items()]
+                for title, lines in _CHARTS.items()
+            },
+            "time": {"A step": self._phases(_STEP_PHASES), "An episode": self._phases(_EPISODE_PHASES)},
+            "errors": self._errors(),
+            "fates": fates.most_common(),
+            "tasks": self._tasks(),
+        }
+
+    def _values(self, key: str) -> list[float]:
+        return [row[key] for row in self._rows if key in row]
+
+    def _curve(self, key: str) -> list[tuple[float, float]]:
+        rows = [row for row in self._rows if key in row]
+        combine = max if key.endswith("_max") else fmean
+        return [
+            (near[-1]["step"], float(f"{combine([row[key] for row in near]):.5g}"))
+            for near in batched(rows, math.ceil(len(rows) / MOST_POINTS) or 1)
+        ]
+
+    def _phases(self, labels: dict[str, str]) -> list[tuple[str, float]]:
+        return [(label, fmean(values)) for key, label in labels.items() if (values := self._values(key))]
+
+    def _errors(self) -> list[tuple[str, Counter[str]]]:
+        """Counts by class and treatment, the most frequent class first."""
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for group in self.groups:
+            for error, treatment in zip(group.errors, group.treatments, strict=False):
+                if error:
+                    counts[error][treatment] += 1
+        for row in self._rows:
+            for key, count in row.items():
+                match key.split("/"):
+                    case ["errors", error, "retried"]:
+                        counts[error]["retried"] += int(count)
+                    case ["eval", "errors", error]:
+                        counts[error]["in validation"] += int(count)
+        return sorted(counts.items(), key=lambda item: -item[1].total())
+
+    def _tasks(self) -> Record:
+        solved: dict[str, list[bool]] = defaultdict(list)
+        played = [(group.task, group.rewards) for group in self.groups]
+        for task, rewards in played + [(task["task"], task["rewards"]) for task in self._evaluation.get("tasks", [])]:
+            solved[task] += [reward > 0 for reward in rewards if reward is not None]
+        kinds: dict[str, list[tuple[str, int, int]]] = {"never": [], "sometimes": [], "always": []}
+        for task, results in sorted(solved.items(), key=lambda item: (-len(item[1]), item[0])):
+            if results:
+                kind = "always" if all(results) else "sometimes" if any(results) else "never"
+                kinds[kind].append((task, sum(results), len(results)))
+        return {kind: {"count": len(tasks), "listed": tasks[:MOST_TASKS]} for kind, tasks in kinds.items()}

@@ -1,0 +1,50 @@
+"""Reads the files of a run, which may be writing them at that moment."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from skyrl_core.errors import UserError
+from skyrl_core.tracking.run_folder import FORMAT_VERSION
+
+Record = dict[str, Any]
+
+
+def _parse(content: bytes, path: Path) -> Record | None:
+    try:
+        record = json.loads(content)
+    except ValueError:
+        return None
+    if not isinstance(record, dict):
+        return None
+    if (version := record.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}")
+    return record
+
+
+def read_lines(path: Path) -> Iterator[Record | None]:
+    """None stands for a line that is damaged or still being written. A missing file has no lines."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (_parse(line, path) for line in file if line.strip())
+
+
+def read_json(path: Path) -> Record:
+    """Empty if the file is missing or damaged."""
+    try:
+        return _parse(path.read_bytes(), path) or {}
+    except FileNotFoundError:
+        return {}
+
+
+def read_config(run_dir: Path) -> Record:
+    path = run_dir / "config.yaml"
+    if not path.is_file():
+        raise UserError(f"{run_dir} is not a run folder: it has no config.yaml")
+    try:
+        return dict(yaml.safe_load(path.read_bytes()))
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,151 @@
+"""One W&B run for all starts of a run. Its history cannot be changed, so nothing that it holds is sent again."""
+
+import json
+import os
+import secrets
+import shlex
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record as LogRecord  # type: ignore[attr-defined]
+
+from skyrl_core.files import write_atomically
+from skyrl_core.tracking.records import Record, read_json, read_lines
+from skyrl_core.tracking.run_folder import FORMAT_VERSION
+from skyrl_core.transcripts import Transcripts
+
+_AXES = ("_step", "step", "eval/step")
+_SAMPLE_CHARACTERS = 20_000
+_BLOCK_BYTES, _FILE_HEADER_BYTES, _CHUNK_HEADER = 2**15, 7, struct.Struct("<IHB")
+_WHOLE, _LAST = 1, 4
+
+
+def logged_rows(path: Path) -> Iterator[Record]:
+    """The history in a `.wandb` file, a LevelDB log that the client has no reader for. A kill loses its end."""
+    pending = b""
+    with path.open("rb") as file:
+        offset = _FILE_HEADER_BYTES
+        while block := file.read(_BLOCK_BYTES):
+            while offset + _CHUNK_HEADER.size <= len(block):
+                crc, size, kind = _CHUNK_HEADER.unpack_from(block, offset)
+                offset += _CHUNK_HEADER.size + size
+                chunk = block[offset - size : offset]
+                if offset > len(block) or zlib.crc32(bytes([kind]) + chunk) != crc:
+                    return
+                pending += chunk
+                if kind in (_WHOLE, _LAST):
+                    history, pending = LogRecord.FromString(pending).history, b""
+                    if history.item:
+                        yield {
+                            item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in history.item
+                        }
+            offset = 0
+
+
+def _is_evaluation(name: str) -> bool:
+    return name.startswith("eval/") or name == "timing/eval"
+
+
+class WandbRun:
+    def __init__(self, run_dir: Path, config: Record, say: Callable[[str, str], None]) -> None:
+        self._run_dir, self._folder = run_dir, run_dir / "wandb"
+        self._folder.mkdir(exist_ok=True)
+        # An offline run's tables wait here for `wandb sync`, which may run on another machine.
+        os.environ.setdefault("WANDB_DATA_DIR", str(self._folder))
+        os.environ.setdefault("WANDB_CACHE_DIR", str(self._folder / "cache"))
+        self._state: Record = {"id": secrets.token_hex(8), "url": None} | read_json(self._folder / "run.json")
+        self._remember()
+        try:
+            self._run = self._start(config, None)
+        except (wandb.errors.UsageError, wandb.errors.CommError) as error:
+            say("warning", f"W&B is written offline, because: {error}")
+            self._run = self._start(config, "offline")
+        if self._run.offline:
+            command = shlex.join(["wandb", "sync", str(self._folder)]) + "/offline-run-*"
+            say("info", f"W&B is offline. To upload it later: {command}")
+        else:
+            say("info", f"W&B: {self._run.url}")
+            self._remember(url=self._run.url)
+        self._held = self._find_held()
+        self._defined = set(_AXES)
+        self._transcripts = Transcripts(run_dir)
+
+    def _start(self, config: Record, mode: Literal["offline"] | None) -> wandb.Run:
+        return wandb.init(
+            id=self._state["id"],
+            resume="allow",
+            mode=mode,
+            dir=self._run_dir,
+            project=config["trainer"]["project_name"],
+            name=config["trainer"]["run_name"],
+            config=config,
+            # The program, the repository and the console would be those of this process, and not of the job.
+            settings=wandb.Settings(console="off", silent=True, disable_git=True, save_code=False, x_disable_meta=True),
+        )
+
+    def _find_held(self) -> dict[str, int]:
+        """The furthest point on each axis, by the files and the server. What was only handed over may be lost."""
+        files = self._folder.glob(f"{'*' if self._run.offline else 'offline-'}run-*/run-{self._state['id']}.wandb")
+        known = [self._state.get("held", {}), dict(self._run.summary), {"_step": self._run.step - 1}]
+        known += [row for path in files for row in logged_rows(path)]
+        held = {axis: max(row.get(axis, -1) for row in known) for axis in _AXES}
+        self._remember(held=held)  # for when those files have been synced and deleted
+        return dict(held)
+
+    def _remember(self, **changes: Any) -> None:
+        self._state |= changes
+        write_atomically(
+            self._folder / "run.json", json.dumps(self._state | {"format_version": FORMAT_VERSION}).encode()
+        )
+
+    def _evaluations(self, rows: list[Record]) -> list[Record]:
+        return [
+            {"eval/step": row["step"]} | scores
+            for row in rows
+            if row["step"] > self._held["eval/step"]
+            and (scores := {name: value for name, value in row.items() if _is_evaluation(name)})
+        ]
+
+    def update(self, rows: list[Record]) -> None:
+        """An evaluation that ends after its step was sent goes with a later one, so it has an axis of its own."""
+        evaluations = self._evaluations(rows)
+        for row in rows:
+            if row["step"] > self._held["step"]:
+                entry = {name: value for name, value in row.items() if not _is_evaluation(name)}
+                if evaluations and evaluations[0]["eval/step"] <= row["step"]:
+                    entry |= evaluations.pop(0)
+                self._log(entry | (self._samples(row["step"]) if row is rows[-1] else {}))
+
+    def _log(self, entry: Record) -> None:
+        for name in entry.keys() - self._defined:
+            self._run.define_metric(name, step_metric="eval/step" if _is_evaluation(name) else "step", step_sync=False)
+            self._defined.add(name)
+        position = max(self._held["_step"] + 1, entry.get("step", 0))
+        self._run.log({name: value for name, value in entry.items() if value is not None}, step=position, commit=True)
+        self._held |= {axis: entry[axis] for axis in _AXES if axis in entry} | {"_step": position}
+
+    def _samples(self, step: int) -> Record:
+        lines = filter(None, read_lines(self._run_dir / "groups.jsonl"))
+        names = (line["name"] for line in lines if line["step"] == step and not line["reason"] and line.get("name"))
+        group = next(self._transcripts.read(names), None)
+        if group is None:
+            return {}
+        table = wandb.Table(columns=["step", "task", "trial", "reward", "treatment", "error", "conversation"])
+        for episode in group.episodes:
+            messages = episode.conversation(len(episode.turns) - 1) if episode.turns else []
+            text = "\n\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)
+            if len(text) > _SAMPLE_CHARACTERS:
+                text = f"{text[: _SAMPLE_CHARACTERS // 2]}\n[...]\n{text[-_SAMPLE_CHARACTERS // 2 :]}"
+            table.add_data(step, group.task, episode.trial, episode.reward, episode.treatment, episode.error, text)
+        return {"samples": table}
+
+    def close(self, rows: list[Record], failed: bool) -> None:
+        self.update(rows)
+        for evaluation in self._evaluations(rows):
+            self._log(evaluation)
+        self._run.finish(exit_code=int(failed))
+        self._remember(held=self._held)
