@@ -1,9 +1,11 @@
 """The plain data that every stage speaks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Treatment = Literal["passthrough", "zero", "mask"]
+GROUP_DEADLINE = "GroupDeadline"
+"""The error of an episode that its group did not wait for."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class EpisodeSummary:
     """Tokens that the learner has to run, over all branches."""
     trained_tokens: int
     retried: tuple[str, ...] = ()
+    sampled_tokens: int = 0
+    """Whether they are trained or not."""
 
 
 @dataclass(frozen=True)
@@ -93,10 +97,12 @@ class Episode:
         return [turn for branch in self.branches for turn in branch]
 
     def summary(self) -> EpisodeSummary:
-        turns = self.turns if self.treatment == "passthrough" else []
-        trained = sum(len(turn.reply.token_ids) for turn in turns)
-        context = sum(len(turn.context_ids) for turn in turns)
-        return EpisodeSummary(self.reward, self.treatment, self.error, context + trained, trained, self.retried)
+        sampled = sum(len(turn.reply.token_ids) for turn in self.turns)
+        length = sampled + sum(len(turn.context_ids) for turn in self.turns)
+        trains = self.treatment == "passthrough"
+        return EpisodeSummary(
+            self.reward, self.treatment, self.error, length * trains, sampled * trains, self.retried, sampled
+        )
 
 
 @dataclass(frozen=True)
@@ -117,3 +123,7 @@ class GroupSummary:
     """None if nothing was sampled."""
     path: str | None
     """None for an evaluation group, whose tokens are not kept."""
+    name: str | None = None
+    newest_version: int | None = None
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Its episodes' time in each phase, summed."""

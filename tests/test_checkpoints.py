@@ -214,7 +214,7 @@ async def test_a_resumed_job_can_go_back_again(job):
         file.write(b"\0" * 8)
     folder.reopen()
     folder.create(folder.checkpoints.latest())
-    assert (folder.earlier_starts, folder.last_row["step"], len(read_lines(folder.path / "groups.jsonl"))) == (2, 2, 4)
+    assert (folder.earlier_starts, max(folder.rows), len(read_lines(folder.path / "groups.jsonl"))) == (2, 2, 4)
 
 
 @pytest.mark.parametrize("finish", [True, False])

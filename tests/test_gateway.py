@@ -205,15 +205,15 @@ async def test_an_engine_fault_is_remembered_until_a_request_succeeds(serve):
 
 async def test_a_client_that_leaves_aborts_its_request_and_held_time_is_counted(serve):
     async with serve("ok", None) as g:
-        g.gateway.set_held(True)
+        g.gateway.set_engines([g.engine], held=True)
         await asyncio.sleep(0.05)
-        g.gateway.set_held(False)
+        g.gateway.set_engines([g.engine], held=False)
         await g.ask(user("hi"))
         assert g.attempt.held_sec == 0  # it had no request during that sync
 
         request = asyncio.create_task(g.ask(user("again")))
         await g.engine.hanging.wait()
-        g.gateway.set_held(True)
+        g.gateway.set_engines([g.engine], held=True)
         request.cancel()
         await g.engine.cancelled.wait()
     assert g.attempt.held_sec > 0

@@ -10,7 +10,6 @@ from skyrl_core.config.load import load_config
 from skyrl_core.errors import RunError, UserError, first_cause
 from skyrl_core.tracking.metrics import engine_metrics, error_counts, evaluation_metrics, reward_metrics
 from skyrl_core.tracking.run_folder import RunFolder
-from skyrl_core.training.dispatcher import Dispatcher
 from skyrl_core.training.rollouts import Rollouts
 from skyrl_core.trajectory import EpisodeSummary, GroupSummary, Task
 from tests.support.jobs import read_lines
@@ -22,16 +21,15 @@ def scored(reward):
     return EpisodeSummary(reward, "passthrough", None, 9, 3)
 
 
-class StandInFleet:
-    def __init__(self):
-        self.workers, self._slot = (0, 1), asyncio.Semaphore()
-
-    async def call(self, worker, method, request):
-        async with self._slot:
-            await asyncio.sleep({"hangs": 3600, "slow": 0.1}.get(request.task.source, 0))
-        if request.task.source == "overlong":
+class StandInDispatcher:
+    async def play(self, request):
+        await asyncio.sleep(0)
+        kind = request.task.source
+        if kind == "overlong":
             return GroupSummary([EpisodeSummary(0, "zero", "ContextLengthExceededError", 0, 0)], None, "")
-        return GroupSummary([MASKED if request.task.source == "broken" else scored(1)] * request.episodes, 0, "")
+        fails = kind == "broken" or (kind == "flaky" and request.epoch % 2 == 0)
+        episodes = [scored(1 if kind == "flat" else index % 2) for index in range(request.episodes)]
+        return GroupSummary([MASKED] * request.episodes if fails else episodes, 0, "")
 
 
 @pytest.fixture
@@ -42,12 +40,8 @@ def train(tmp_path):
         )
         folder = RunFolder(config)
         folder.create()
-        rollouts = Rollouts(
-            config,
-            Dispatcher(config, StandInFleet()),
-            folder,
-            [Task(f"{kind}{i}", kind) for i, kind in enumerate(kinds)],
-        )
+        tasks = [Task(f"{kind}{i}", kind) for i, kind in enumerate(kinds)]
+        rollouts = Rollouts(config, StandInDispatcher(), folder, tasks)
         try:
             async with asyncio.TaskGroup() as tasks:
                 dispatching = tasks.create_task(rollouts.run())
@@ -86,14 +80,27 @@ async def test_a_prompt_that_never_fits_gives_up_its_place(train):
     assert "nothing_sampled" in {group["reason"] for group in groups}
 
 
-async def test_a_lost_group_stops_the_run_at_its_deadline(train):
-    with pytest.raises(RunError, match=r"trainer.timeouts.rollout_sec=0.2; task \w+ is still open"):
-        await train(["good", "hangs"], "trainer.timeouts.rollout_sec=0.2", "generator.num_rollout_workers=1")
+async def test_a_task_that_always_fails_is_set_aside_and_one_that_sometimes_does_is_not(train, caplog):
+    options = ["trainer.epochs=5", "trainer.max_steps=null", "trainer.fully_async.max_staleness_steps=0"]
+    groups = await train(["good"] * 8 + ["broken", "flaky"], *options)
+    reasons = {task: [group["reason"] for group in groups if group["task"] == task] for task in ("broken8", "flaky9")}
+    assert reasons["broken8"] == ["all_masked"] * 2 + ["set_aside"] * 3
+    assert reasons["flaky9"] == ["all_masked", None, "all_masked", None, "all_masked"]
+    assert caplog.text.count("Task broken8 keeps failing, after SandboxError") == 1
 
 
-async def test_queueing_behind_other_groups_does_not_count_against_the_deadline(train):
-    groups = await train(["slow"] * 16, "trainer.timeouts.rollout_sec=1", "trainer.fully_async.max_staleness_steps=9")
-    assert [group["fate"] for group in groups] == ["trained"] * 16
+@pytest.mark.parametrize("bound", [0, 1, 3])
+async def test_refill_replaces_a_bounded_number_of_groups_without_signal(train, bound):
+    options = ["trainer.max_steps=4", "trainer.fully_async.max_staleness_steps=0"]
+    groups = await train(["flat"] * 90 + ["good"] * 2, f"trainer.fully_async.max_refills_per_step={bound}", *options)
+    assert [group["fate"] for group in groups].count("trained") == 8
+    refilled = [group["task"] for group in groups if group["reason"] == "no_signal"]
+    assert len(refilled) == 4 * bound and all(task.startswith("flat") for task in refilled)
+
+
+async def test_refill_keeps_a_group_that_nothing_could_replace(train):
+    groups = await train(["flat"] * 2, "trainer.fully_async.max_refills_per_step=9")
+    assert [group["fate"] for group in groups] == ["trained"] * 2
 
 
 def test_means_leave_masked_episodes_out():

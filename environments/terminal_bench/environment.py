@@ -1,5 +1,6 @@
 """The `Environment` whose episodes are Harbor trials."""
 
+from functools import partial
 from pathlib import Path
 
 from environments.terminal_bench.file_tasks import generate_tasks
@@ -14,9 +15,12 @@ from skyrl_core.trajectory import Task
 
 class TerminalBench:
     def __init__(self, config: Config, run_dir: Path) -> None:
+        from environments.terminal_bench.sandbox_names import discard_sandbox
         from environments.terminal_bench.trials import TrialRunner
 
         self._runner = TrialRunner(config, run_dir)
+        if config.terminal_bench_config.harbor.sandbox != "bubblewrap":  # which ends with the worker's process
+            self.discard = partial(discard_sandbox, config, run_dir)
 
     @staticmethod
     def load_tasks(config: Config, split: Split) -> list[Task]:

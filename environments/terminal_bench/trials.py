@@ -12,10 +12,12 @@ from harbor.trial.trial import Trial
 from environments.sandbox.dockerfile import missing_test_tool, refusal
 from environments.sandbox.errors import SandboxError
 from environments.terminal_bench.failures import describe
+from environments.terminal_bench.sandbox_names import name_sandbox
 from environments.terminal_bench.shaping import RewardKeyError, shaped_reward, verifier_reward
 from environments.terminal_bench.trial_config import trial_config
 from skyrl_core.config.schema import Config
 from skyrl_core.rollout.environment import Failure, Outcome
+from skyrl_core.rollout.phases import enter_phase
 from skyrl_core.rollout.treatment import listed_treatment
 from skyrl_core.trajectory import Task
 
@@ -25,6 +27,7 @@ _MOST_TEST_OUTPUT_BYTES = 2**20
 class TrialRunner:
     def __init__(self, config: Config, run_dir: Path) -> None:
         self._config, self._harbor = config, config.terminal_bench_config.harbor
+        self._run_dir = run_dir
         # A shared folder gets a level for each run, because trial names repeat from run to run.
         shared = config.terminal_bench_config.trials_dir
         self._trials_dir = Path(shared) / run_dir.name if shared else run_dir / "trace_jobs"
@@ -35,6 +38,7 @@ class TrialRunner:
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:
         trial = await Trial.create(trial_config(self._config, task, name, self._trials_dir, api_base))
+        name_sandbox(trial, self._run_dir)
         failures = self._watch(trial)
         try:
             result = await trial.run()
@@ -71,6 +75,7 @@ class TrialRunner:
             async def run(**arguments: Any) -> Any:
                 nonlocal started
                 started = True
+                enter_phase("acting" if is_agent else "verifying")
                 try:
                     return await phase(**arguments)
                 except Exception as error:

@@ -106,7 +106,14 @@ def _in_training(config: Config, validates: bool) -> Idle:
     if trainer.placement.colocate_all:
         yield "colocate_all trains synchronously", ["trainer.fully_async.max_staleness_steps"]
     if trainer.ckpt_interval <= 0:
-        yield "checkpoints are off", under("trainer", "max_ckpts_to_keep max_restarts")
+        yield "checkpoints are off", ["trainer.max_ckpts_to_keep"]
+    if trainer.fully_async.group_deadline_sec is None:
+        yield "there is no group_deadline_sec", ["trainer.fully_async.group_deadline_min_episodes"]
+    elif config.episodes_at_deadline >= config.generator.n_samples_per_prompt:
+        yield (
+            "a group needs all of its episodes",
+            under("trainer.fully_async", "group_deadline_sec group_deadline_min_episodes"),
+        )
     if trainer.resume_mode != "from_path":
         yield "resume_mode is not from_path", ["trainer.resume_path"]
     if config.data.train_data:
@@ -115,7 +122,7 @@ def _in_training(config: Config, validates: bool) -> Idle:
         keys = ["generator.eval_n_samples_per_prompt", f"{HARBOR}.eval_timeout_override_sec"]
         yield (
             "there are no validation tasks",
-            under("trainer", "eval_interval eval_before_train eval_batch_size") + keys,
+            under("trainer", "eval_interval eval_before_train eval_holds_training eval_batch_size") + keys,
         )
 
 
@@ -210,7 +217,7 @@ def _trials(config: Config) -> Iterator[str]:
     ) * harbor.timeout_multiplier
     if limit >= deadline:
         yield (
-            f"A trial may take {limit:g} s, and the run ends if a worker finishes no group in "
+            f"A trial may take {limit:g} s, and a worker is replaced if it finishes no group in "
             f"trainer.timeouts.rollout_sec={deadline:g}"
         )
     if harbor.name not in OWN_AGENTS:

@@ -72,6 +72,12 @@ class Config(Section):
         return min(self.generator.num_rollout_workers, self.terminal_bench_config.harbor.n_concurrent_trials)
 
     @property
+    def episodes_at_deadline(self) -> int:
+        algorithm, wanted = self.trainer.algorithm, self.trainer.fully_async.group_deadline_min_episodes
+        needed = algorithm.rloo_n_min_group_size if algorithm.advantage_estimator == "rloo_n" else 2
+        return max(wanted or -(-self.generator.n_samples_per_prompt // 2), needed)
+
+    @property
     def uses_reference(self) -> bool:
         return self.trainer.algorithm.use_kl_loss and self.trainer.algorithm.kl_loss_coef > 0
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from skyrl_core.config.base import LogLevel, Section
+from skyrl_core.config.base import Fraction, LogLevel, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -116,6 +116,23 @@ class FullyAsync(Section):
     """How many steps may lie between a group's oldest token and its training. 0 is synchronous."""
     num_parallel_generation_workers: PositiveInt = 768
     """The most groups that run at once."""
+    group_deadline_sec: PositiveFloat | None = None
+    """This long after its last episode began, a group masks those still running, as soon as enough have a reward."""
+    group_deadline_min_episodes: Annotated[int, Field(ge=2)] | None = None
+    """How many are enough; null for half of the group. Never fewer than the estimator needs."""
+    max_refills_per_step: NonNegativeInt = 0
+    """Replace up to this many groups a step whose advantages are all 0, with other tasks."""
+
+
+class Watchdog(Section):
+    explain_after_sec: PositiveFloat = 900
+    """With no step for this long, say where the time goes."""
+    max_masked_share: Fraction = 0.5
+    """Stop when more of the recent episodes are masked: those of four batches, and at least 256. 1 for never."""
+    max_steps_without_signal: PositiveInt = 20
+    """Stop after this many steps in a row whose advantages were all 0."""
+    max_task_failures: PositiveInt = 2
+    """Set a task aside when this many of its groups in a row were wholly masked or sampled nothing."""
 
 
 class Timeouts(Section):
@@ -128,7 +145,7 @@ class Timeouts(Section):
     sync_sec: PositiveFloat = 600
     """For one weight sync."""
     ping_sec: PositiveFloat = 300
-    """For an engine or a rollout worker to show that it is alive."""
+    """For an engine or a rollout worker to show that it is alive, and for the ranks to leave an aborted sync."""
 
 
 class RopeScaling(Section):
@@ -150,6 +167,7 @@ class Trainer(Section):
     placement: Placement = Placement()
     fully_async: FullyAsync = FullyAsync()
     timeouts: Timeouts = Timeouts()
+    watchdog: Watchdog = Watchdog()
     rope_scaling: RopeScaling = RopeScaling()
     epochs: PositiveInt = 1
     """Passes over the training tasks."""
@@ -183,6 +201,8 @@ class Trainer(Section):
     """Evaluate the untrained model, as step 0."""
     eval_interval: int = 5
     """Evaluate after every this many steps, and after the last. 0 or less turns both off."""
+    eval_holds_training: bool = False
+    """Make the next update wait for an evaluation, which then measures one version. The first and last always do."""
     eval_batch_size: PositiveInt = 1024
     """The most validation tasks that run at once. All of them are evaluated."""
     run_name: Annotated[str, Field(pattern=r"^[^/.][^/]*$")] | None = None
@@ -202,7 +222,7 @@ class Trainer(Section):
     resume_mode: Literal["latest", "none", "from_path"] | None = "latest"
     """Go on from the newest usable checkpoint if there is one, refuse a used folder, or go on from `resume_path`."""
     max_restarts: NonNegativeInt = 3
-    """How often a job replaces its actors, and goes back to its last checkpoint, after one has died or hung."""
+    """How often a job replaces any one engine or rollout worker, restarts the learner, or repeats a weight sync."""
     resume_path: str | None = None
     """A `global_step_N` folder."""
     hf_hub_repo_id: str | None = None

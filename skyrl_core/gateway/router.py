@@ -1,8 +1,8 @@
-"""Chooses an engine for each episode, once, so that its later turns find their prefix in that engine's cache."""
+"""Chooses an engine for each episode. It stays there, so that later turns find their prefix in the cache."""
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 # Load is heard of only in replies. Unless it expired, an engine that was busy once would never be asked again.
 _REPORT_LIFETIME_SEC = 10.0
@@ -18,14 +18,15 @@ class Router:
         self._home: dict[str, int] = {}
         self._members: Counter[str] = Counter()
 
-    def assign(self, group: str) -> int:
+    def assign(self, group: str, absent: Container[int] = ()) -> int:
         now = self._clock()
         load = [
             own + others * (now < expiry) for own, (others, expiry) in zip(self._episodes, self._reports, strict=True)
         ]
-        idlest = min(self._engines, key=load.__getitem__)
+        idlest = min((engine for engine in self._engines if engine not in absent), key=load.__getitem__)
         home = self._home.get(group, idlest)
-        engine = self._home[group] = home if load[home] - load[idlest] < self._slack else idlest
+        stays = home not in absent and load[home] - load[idlest] < self._slack
+        engine = self._home[group] = home if stays else idlest
         self._episodes[engine] += 1
         self._members[group] += 1
         return engine

@@ -3,14 +3,15 @@
 import asyncio
 import os
 import uuid
-from collections.abc import Awaitable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from skyrl_core.errors import ActorLostError
 from skyrl_core.inference import cpu
 from skyrl_core.process import point_gloo_at, redirect_output
 from skyrl_core.trajectory import Reply, Sampling
+from skyrl_core.weight_sync.alarm import Alarm
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Engine:
             os.environ.update(cpu.ENVIRONMENT)
         self._settings = settings
         self._requests = 0
-        self._transfer_error: Exception | None = None
+        self._in_transfer = False
 
     async def start(self, gpus: list[str] | None = None) -> None:
         """`gpus` are other actors' devices, which this engine is to share."""
@@ -105,6 +106,9 @@ class Engine:
         try:
             stream = self._llm.generate(TokensPrompt(prompt_token_ids=prompt_ids), parameters, uuid.uuid4().hex)
             outputs = [output async for output in stream]
+        except Exception as error:
+            # Not vLLM's own class, which the caller would have to import.
+            raise (ActorLostError if self._llm.errored else RuntimeError)(f"{type(error).__name__}: {error}") from None
         finally:
             self._requests -= 1
         return _reply(outputs[-1].outputs[0], self._settings.records_kept_sets), self._requests
@@ -119,26 +123,27 @@ class Engine:
     async def join_transfer(self, init_info: dict[str, Any]) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
-        await self._transfer(self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info=init_info)))
+        self._in_transfer = True
+        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info=init_info))
 
-    async def start_update(self) -> None:
+    async def start_update(self, alarm: Alarm) -> None:
+        self._in_transfer = True
+        await self._llm.collective_rpc("watch_alarm", args=(alarm.file, alarm.seconds))
         await self._llm.start_weight_update()
 
     async def receive_update(self, update_info: dict[str, Any]) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 
-        await self._transfer(self._llm.update_weights(WeightTransferUpdateRequest(update_info=update_info)))
-
-    async def _transfer(self, step: Awaitable[None]) -> None:
-        """The learner is blocked in a collective and cannot hear of a failure here, so `ping` reports it."""
-        try:
-            await step
-        except Exception as error:
-            self._transfer_error = error
-            raise
+        await self._llm.update_weights(WeightTransferUpdateRequest(update_info=update_info))
 
     async def finish_update(self, version: int) -> None:
         await self._llm.finish_weight_update(weight_version=str(version))
+        await self.leave_update()
+
+    async def leave_update(self) -> None:
+        """It stays paused. If the update was not finished, its weights are a mixture until the next one."""
+        await self._llm.collective_rpc("leave_update")
+        self._in_transfer = False
 
     async def tensor_layout(self) -> dict[str, tuple[list[str], list[int]]]:
         return (await self._llm.collective_rpc("tensor_layout"))[0]
@@ -152,10 +157,10 @@ class Engine:
         return self._recorder.take()
 
     async def ping(self) -> int:
-        """Raises if the model's process has died. Returns the number of requests in flight."""
+        """Raises if the model's process has died, and hangs if that does. Returns the number of requests."""
         await self._llm.check_health()
-        if self._transfer_error:
-            raise RuntimeError(f"a weight transfer failed: {self._transfer_error}")
+        if not self._in_transfer:  # which blocks that process, and has a deadline of its own
+            await self._llm.collective_rpc("answer_ping")
         return self._requests
 
     async def close(self) -> None:

@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 import threading
+from contextlib import ExitStack
 from typing import Any
 
 import skyrl_core.weight_sync.gloo  # noqa: F401  (registers the transport in the worker's process)
+from skyrl_core.weight_sync.alarm import Alarm
 from skyrl_core.weight_sync.digest import digest
 
 # The checkpoint tensors that vLLM stacks into one.
@@ -15,6 +17,10 @@ _FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_pro
 class WorkerExtension:
     model_runner: Any
     vllm_config: Any
+    weight_transfer_engine: Any
+    _weight_update_active: bool
+    _end_weight_update: Any
+    _watching_alarm: ExitStack | None = None
 
     def exit_with_parent(self) -> None:
         """An actor that is killed outright must not leave its model in memory."""
@@ -26,6 +32,22 @@ class WorkerExtension:
             os._exit(1)
 
         threading.Thread(target=watch, daemon=True).start()
+
+    def answer_ping(self) -> None:
+        """That it returns shows that the model's process is not stuck."""
+
+    def watch_alarm(self, file: str, seconds: float | str) -> None:
+        """Until `leave_update`. No call gets through while the weights arrive, so the watch must start before."""
+        self._watching_alarm = ExitStack()
+        group = self.weight_transfer_engine.model_update_group
+        self._watching_alarm.enter_context(Alarm(file, float(seconds)).aborting(group))
+
+    def leave_update(self) -> None:
+        """After an update, finished or not. vLLM would refuse the next one while it thinks that one is active."""
+        if self._watching_alarm:
+            self._watching_alarm.close()
+        if self._weight_update_active:
+            self._end_weight_update(refresh=False)
 
     def engine_arguments(self) -> dict[str, Any]:
         config = self.vllm_config

@@ -1,17 +1,22 @@
 """A vLLM server that somebody else runs, behind the methods of `Engine`."""
 
+import asyncio
 import json
 import os
 import shlex
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
+from skyrl_core.errors import ActorLostError
 from skyrl_core.inference import cpu
 from skyrl_core.inference.engine import EngineSettings, checked_reply
 from skyrl_core.process import NO_PHONING_HOME, redirect_output
 from skyrl_core.trajectory import Reply, Sampling
+from skyrl_core.weight_sync.alarm import Alarm
 
 _CONNECT_SEC = 30
 
@@ -40,13 +45,15 @@ def server_command(settings: EngineSettings) -> str:
 
 
 class RemoteEngine:
-    def __init__(self, settings: EngineSettings, address: str, log_file: Path | None = None) -> None:
+    def __init__(
+        self, settings: EngineSettings, address: str, patience_sec: float = 0, log_file: Path | None = None
+    ) -> None:
         if log_file:
             redirect_output(log_file)
         self._settings, self._url = settings, server_url(address)
         self._requests = 0
-        self._transfer_error: Exception | None = None
-        self._joined = False
+        self._expected_by = time.monotonic() + patience_sec
+        self._joined = self._in_transfer = False
 
     async def start(self) -> None:
         key = os.environ.get("VLLM_API_KEY")
@@ -56,11 +63,17 @@ class RemoteEngine:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SEC),  # a request may be held; the driver has deadlines
         )
+        while time.monotonic() < self._expected_by:
+            with suppress(RuntimeError):
+                await self._call("GET", "health")
+                break
+            await asyncio.sleep(1)
         try:
             self._check((await self._call("POST", "collective_rpc", method="engine_arguments"))["results"][0])
         except RuntimeError as error:
             raise RuntimeError(f"{error}. Start it with: {server_command(self._settings)}") from None
         await self._call("POST", "update_weight_version", new_version="0")
+        await self.leave_update()  # an earlier job may have died in one
 
     def _check(self, found: dict[str, Any]) -> None:
         """A server that samples or reports differently would corrupt the importance weights."""
@@ -75,7 +88,7 @@ class RemoteEngine:
             async with self._session.request(verb, f"{self._url}/{route}", json=body or None) as response:
                 text = await response.text()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise RuntimeError(f"The server at {self._url} does not answer: {error}") from None
+            raise ActorLostError(f"The server at {self._url} does not answer: {error}") from None
         if not response.ok:
             raise RuntimeError(f"The server at {self._url} answers /{route} with {response.status}: {text[:300]}")
         return json.loads(text or "null")
@@ -102,24 +115,24 @@ class RemoteEngine:
         await self._call("POST", "resume")
 
     async def join_transfer(self, init_info: dict[str, Any]) -> None:
-        self._joined = True
-        await self._transfer("init_weight_transfer_engine", init_info=init_info)
+        self._joined = self._in_transfer = True
+        await self._call("POST", "init_weight_transfer_engine", init_info=init_info)
 
-    async def start_update(self) -> None:
+    async def start_update(self, alarm: Alarm) -> None:
+        self._in_transfer = True
+        await self._call("POST", "collective_rpc", method="watch_alarm", args=[alarm.file, str(alarm.seconds)])
         await self._call("POST", "start_weight_update")
 
     async def receive_update(self, update_info: dict[str, Any]) -> None:
-        await self._transfer("update_weights", update_info=update_info)
-
-    async def _transfer(self, route: str, **body: Any) -> None:
-        try:
-            await self._call("POST", route, **body)
-        except RuntimeError as error:
-            self._transfer_error = error  # for `ping`, since the learner is blocked in a collective
-            raise
+        await self._call("POST", "update_weights", update_info=update_info)
 
     async def finish_update(self, version: int) -> None:
         await self._call("POST", "finish_weight_update", weight_version=str(version))
+        await self.leave_update()
+
+    async def leave_update(self) -> None:
+        await self._call("POST", "collective_rpc", method="leave_update")
+        self._in_transfer = False
 
     async def tensor_layout(self) -> dict[str, tuple[list[str], list[int]]]:
         return (await self._call("POST", "collective_rpc", method="tensor_layout"))["results"][0]
@@ -133,8 +146,8 @@ class RemoteEngine:
 
     async def ping(self) -> int:
         await self._call("GET", "health")
-        if self._transfer_error:
-            raise RuntimeError(f"a weight transfer failed: {self._transfer_error}")
+        if not self._in_transfer:
+            await self._call("POST", "collective_rpc", method="answer_ping")
         return self._requests
 
     async def close(self) -> None:

@@ -1,7 +1,7 @@
 """What an environment must offer. The config's `environment_class` names the class."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -37,9 +37,13 @@ class Failure:
 class Outcome:
     reward: float | None
     failure: Failure | None = None
+    details: dict[str, str] = field(default_factory=dict, compare=False)
+    """Text for the episode's transcript. Traces take `agent`, `instruction`, `result` and `verifier_output` from it."""
 
 
 class Environment(Protocol):
+    """It may also have `async def discard(task, name)`, which removes what `run` left when its process was killed."""
+
     def __init__(self, config: Config, run_dir: Path) -> None:
         """Runs once in each rollout worker. Heavy imports belong here."""
 

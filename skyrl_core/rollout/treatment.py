@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from skyrl_core.config.terminal_bench import Harbor
 from skyrl_core.rollout.environment import Failure, Outcome
-from skyrl_core.trajectory import Branch, Episode, Treatment
+from skyrl_core.trajectory import GROUP_DEADLINE, Branch, Episode, Treatment
 
-# A timeout is ours if syncs held the attempt for more than this share of its limit.
+# A timeout is ours if syncs or lost engines held the attempt for more than this share of its limit.
 _MOST_HELD_SHARE = 0.1
 
 
@@ -57,6 +57,6 @@ def listed_treatment(failure: Failure, rules: Harbor) -> Treatment:
 
 def judge_group(episodes: list[Episode], rules: Harbor) -> list[Episode]:
     """Without error classification, one error masks its whole group."""
-    if rules.enable_error_classification or not any(episode.error for episode in episodes):
+    if rules.enable_error_classification or all(episode.error in (None, GROUP_DEADLINE) for episode in episodes):
         return episodes
     return [replace(episode, reward=None, treatment="mask") for episode in episodes]

@@ -5,20 +5,24 @@ import json
 import logging
 import random
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from skyrl_core.config.schema import Config
-from skyrl_core.gateway.gateway import Budget, Gateway, Generate, RequestOptions
+from skyrl_core.gateway.gateway import Attempt, Budget, Gateway, Generate, RequestOptions
 from skyrl_core.gateway.router import Router
 from skyrl_core.gateway.server import GatewayServer, PolicyServer
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.rollout.environment import Failure, Outcome, environment_class
+from skyrl_core.rollout.leftovers import Leftovers
+from skyrl_core.rollout.phases import Activity, EpisodeClock, current_clock
 from skyrl_core.rollout.retries import retry_wait
 from skyrl_core.rollout.spool import write_group
+from skyrl_core.rollout.transcribing import Played, write_transcript
 from skyrl_core.rollout.treatment import judge, judge_group
-from skyrl_core.trajectory import Episode, Group, GroupSummary, Task
+from skyrl_core.trajectory import GROUP_DEADLINE, Episode, Group, GroupSummary, Task
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +38,26 @@ class GroupRequest:
     """None for evaluation."""
 
 
+@dataclass(eq=False)
+class _Member:
+    """An episode while it is played."""
+
+    sample: int
+    clock: EpisodeClock = field(default_factory=EpisodeClock)
+    begun: asyncio.Event = field(default_factory=asyncio.Event)
+    name: str = ""
+    attempt: Attempt | None = None
+    details: dict[str, str] = field(default_factory=dict)
+    """These three are of its latest attempt."""
+    episode: Episode | None = None
+
+    def result(self) -> tuple[Episode, Played]:
+        assert self.attempt, "a group's deadline starts only when all have begun"
+        record = self.attempt.record
+        episode = self.episode or Episode(record.branches, None, "mask", GROUP_DEADLINE)
+        return replace(episode, retried=self.clock.retried), Played(self.name, record.chat, self.details)
+
+
 class RolloutWorker:
     """Build it on the event loop that will run it."""
 
@@ -44,12 +68,18 @@ class RolloutWorker:
         index: int,
         template: ChatTemplate,
         context_window: int,
-        engines: Sequence[Generate],
+        engines: Sequence[Generate | None],
     ) -> None:
         generator, bench, workers = config.generator, config.terminal_bench_config, config.rollout_workers
         self._rules, self._seed = bench.harbor, config.trainer.seed
+        self._run_dir = run_dir
+        self._deadline_sec, self._enough = config.trainer.fully_async.group_deadline_sec, config.episodes_at_deadline
         self._environment = environment_class(config)(config, run_dir)
+        discard = getattr(self._environment, "discard", None)
+        self._leftovers = Leftovers(run_dir / "open_attempts", index, workers, discard)
+        self._tidying = asyncio.create_task(self._leftovers.remove())
         self._slots = asyncio.Semaphore(len(range(index, bench.harbor.n_concurrent_trials, workers)))
+        self._turnstile = asyncio.Lock()
         reply_limit = min(generator.sampling_params.max_generate_length, bench.model_info.max_output_tokens)
         body = bench.harbor.extra_body
         self._gateway = Gateway(
@@ -68,6 +98,7 @@ class RolloutWorker:
         self._endpoint_port = generator.http_endpoint_port
         self._server = GatewayServer(self._gateway)
         self._groups: set[asyncio.Task] = set()
+        self._clocks: dict[str, list[EpisodeClock]] = {}
 
     async def run_group(self, request: GroupRequest) -> GroupSummary:
         work = asyncio.create_task(self._run_group(request))
@@ -76,43 +107,91 @@ class RolloutWorker:
         return await work
 
     async def _run_group(self, request: GroupRequest) -> GroupSummary:
-        async with asyncio.TaskGroup() as members:
-            running = [members.create_task(self._run_episode(request, sample)) for sample in range(request.episodes)]
-        episodes = judge_group([member.result() for member in running], self._rules)
+        members = [_Member(sample) for sample in range(request.episodes)]
+        self._clocks[request.name] = [member.clock for member in members]
+        try:
+            await self._play(request, members)
+        finally:
+            del self._clocks[request.name]
+        judged, played = zip(*(member.result() for member in members), strict=True)
+        episodes = judge_group(list(judged), self._rules)
+        await write_transcript(self._run_dir, request.name, request.epoch, request.task, episodes, played)
         if request.spool_file:
             await asyncio.to_thread(write_group, request.spool_file, Group(request.epoch, request.task.id, episodes))
-        versions = (min(turn.reply.versions) for episode in episodes for turn in episode.turns)
-        path = str(request.spool_file) if request.spool_file else None
-        return GroupSummary([episode.summary() for episode in episodes], min(versions, default=None), path)
+        versions = {version for episode in episodes for turn in episode.turns for version in turn.reply.versions}
+        return GroupSummary(
+            [episode.summary() for episode in episodes],
+            min(versions, default=None),
+            str(request.spool_file) if request.spool_file else None,
+            request.name,
+            max(versions, default=None),
+            dict(Activity.of(member.clock for member in members).seconds),
+        )
 
-    async def _run_episode(self, request: GroupRequest, sample: int) -> Episode:
-        name = f"{request.name}-{sample}-{re.sub(r'[^A-Za-z0-9_-]', '_', request.task.id)[-40:]}"
-        seed = f"{self._seed}/{request.epoch}/{request.task.id}/{sample}"
-        jitter = random.Random(seed)
-        retried: tuple[str, ...] = ()
+    async def _play(self, request: GroupRequest, members: list[_Member]) -> None:
+        """Waits for every episode or, once the group's deadline has passed, for enough that have a reward."""
+        async with asyncio.TaskGroup() as episodes:
+            running = {episodes.create_task(self._run_episode(request, member)) for member in members}
+            if self._deadline_sec is None or request.task.evaluation:
+                return
+            for member in members:
+                await member.begun.wait()
+            _, running = await asyncio.wait(running, timeout=self._deadline_sec)
+            while running and sum(bool(m.episode and m.episode.reward is not None) for m in members) < self._enough:
+                _, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            for late in running:
+                late.cancel()
+
+    async def _run_episode(self, request: GroupRequest, member: _Member) -> None:
+        name = f"{request.name}-{member.sample}-{re.sub(r'[^A-Za-z0-9_-]', '_', request.task.id)[-40:]}"
+        seed = f"{self._seed}/{request.epoch}/{request.task.id}/{member.sample}"
+        jitter, clock = random.Random(seed), member.clock
+        current_clock.set(clock)
         while True:
-            attempt_name = f"{name}-retry{len(retried)}" if retried else name
-            episode, failure = await self._attempt(request, attempt_name, seed)
-            wait = retry_wait(failure, len(retried), self._rules, jitter) if failure else None
+            attempt_name = f"{name}-retry{len(clock.retried)}" if clock.retried else name
+            episode, failure = await self._attempt(request, member, attempt_name, seed)
+            wait = retry_wait(failure, len(clock.retried), self._rules, jitter) if failure else None
             if failure is None or wait is None:
-                return replace(episode, retried=retried)
-            retried += (failure.lineage[0],)
+                member.episode = episode
+                return clock.enter(None)
+            clock.retried += (failure.lineage[0],)
+            clock.enter("retrying")
             await asyncio.sleep(wait)
+            clock.enter("queued")
 
-    async def _attempt(self, request: GroupRequest, name: str, seed: str) -> tuple[Episode, Failure | None]:
+    async def _attempt(
+        self, request: GroupRequest, member: _Member, name: str, seed: str
+    ) -> tuple[Episode, Failure | None]:
         """Holds a trial slot, and has a token record of its own."""
-        async with self._slots, self._gateway.attempt(request.name, seed) as attempt:
-            try:
-                outcome = await self._environment.run(request.task, name, self._server.api_base(attempt))
-            except Exception as error:
-                logger.exception("The environment raised in %s", name)
-                outcome = Outcome(None, Failure.of(error, infrastructure=True))
-        fault, failure = attempt.fault is not None, outcome.failure
+        async with (
+            self._slot(request.task),
+            self._gateway.attempt(request.name, seed, member.clock.set_generating) as attempt,
+        ):
+            member.name, member.attempt, member.details = name, attempt, {}
+            member.clock.enter("starting")
+            member.begun.set()
+            with self._leftovers.open(request.task, name):
+                try:
+                    outcome = await self._environment.run(request.task, name, self._server.api_base(attempt))
+                except Exception as error:
+                    logger.exception("The environment raised in %s", name)
+                    outcome = Outcome(None, Failure.of(error, infrastructure=True))
+        fault, failure, member.details = attempt.fault is not None, outcome.failure, outcome.details
         episode = judge(outcome, attempt.record.branches, self._rules, gateway_fault=fault, held_sec=attempt.held_sec)
         if episode.error:
             detail = attempt.fault or (failure.message if failure else "")
             logger.warning("%s ended in %s (%s): %s", name, episode.error, episode.treatment, detail)
         return episode, failure or (Failure((str(episode.error),), "") if fault else None)
+
+    @asynccontextmanager
+    async def _slot(self, task: Task) -> AsyncIterator[None]:
+        """Training episodes queue at a turnstile, which an evaluation passes so as to meet the weights of its step."""
+        async with nullcontext() if task.evaluation else self._turnstile:
+            await self._slots.acquire()
+        try:
+            yield
+        finally:
+            self._slots.release()
 
     def open_endpoint(self, host: str, file: Path) -> str:
         """Returns its URL. Only the run's owner can read the file, which also has the key."""
@@ -121,8 +200,11 @@ class RolloutWorker:
         file.write_text(json.dumps({"format_version": 1, "base_url": endpoint.base_url, "api_key": endpoint.api_key}))
         return endpoint.base_url
 
-    def set_held(self, held: bool) -> None:
-        self._gateway.set_held(held)
+    def set_engines(self, engines: Sequence[Generate | None], held: bool) -> None:
+        self._gateway.set_engines(engines, held)
+
+    def activity(self) -> Activity:
+        return Activity.of(clock for clocks in self._clocks.values() for clock in clocks)
 
     def trials_in_flight(self) -> int:
         if self._server.serving.done():
@@ -133,5 +215,5 @@ class RolloutWorker:
         """Cancels the running trials and waits for them, so that each removes its sandbox."""
         for work in self._groups:
             work.cancel()
-        await asyncio.gather(*self._groups, return_exceptions=True)
+        await asyncio.gather(*self._groups, self._tidying, return_exceptions=True)
         await asyncio.gather(*(server.close() for server in (self._server, self._endpoint) if server))

@@ -46,6 +46,11 @@ class Ledger:
         return len(self._open) - self._running
 
     @property
+    def has_spare_tasks(self) -> bool:
+        """Whether another task could take the place of a group that is dropped now."""
+        return self.admitted < self._supply
+
+    @property
     def exhausted(self) -> bool:
         """No further batch can come: the steps are done, or drops have left too few tasks to fill one."""
         remaining = len(self._open) + max(self._supply - self.admitted, 0)

@@ -46,6 +46,8 @@ class RunState:
     """Fingerprints, both."""
     files: dict[str, str] = field(default_factory=dict)
     """The checksum of every other file."""
+    task_failures: dict[str, int] = field(default_factory=dict)
+    """How many of a task's groups in a row have failed."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Numbers about groups of episodes. Masked episodes are counted, and left out of every mean."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
 from skyrl_core.trajectory import GroupSummary
@@ -23,7 +23,28 @@ def reward_metrics(groups: Sequence[GroupSummary]) -> dict[str, float]:
 
 
 def evaluation_metrics(groups: Sequence[GroupSummary]) -> dict[str, float]:
-    return _scores(groups, "eval", "avg_reward") | {"eval/tasks": len(groups)}
+    metrics = _scores(groups, "eval", "avg_reward") | {"eval/tasks": len(groups)}
+    if versions := [v for group in groups for v in (group.oldest_version, group.newest_version) if v is not None]:
+        metrics |= {"eval/version_min": min(versions), "eval/version_max": max(versions)}
+    return metrics
+
+
+def ending_metrics(kept: Sequence[GroupSummary], dropped: Sequence[GroupSummary]) -> dict[str, float]:
+    """Of the groups that have ended in a period, whether they wait for a step or were dropped."""
+    groups = [*kept, *dropped]
+    episodes = [episode for group in groups for episode in group.episodes]
+    metrics: dict[str, float] = dict(sum(map(error_counts, groups), Counter[str]()))
+    for group in groups:
+        for phase, seconds in group.seconds.items():
+            metrics[f"episodes/{phase}_sec"] = metrics.get(f"episodes/{phase}_sec", 0) + seconds / len(episodes)
+    untrained = [e for group in kept for e in group.episodes if e.treatment != "passthrough"]
+    untrained += [episode for group in dropped for episode in group.episodes]
+    values: dict[str, Sequence[float]] = {
+        "lengths/trained_mean": [e.sampled_tokens for g in kept for e in g.episodes if e.treatment == "passthrough"],
+        "lengths/dropped_mean": [episode.sampled_tokens for episode in untrained],
+        "reward/avg_with_dropped": [episode.reward for episode in episodes if episode.reward is not None],
+    }
+    return metrics | {name: fmean(found) for name, found in values.items() if found}
 
 
 def error_counts(group: GroupSummary) -> Counter[str]:
@@ -51,7 +72,7 @@ def staleness_metrics(groups: Sequence[GroupSummary], version: int) -> dict[str,
     return {"async/staleness_max": max(staleness), "async/staleness_mean": fmean(staleness)}
 
 
-def why_no_update(metrics: dict[str, float]) -> str:
+def why_no_update(metrics: Mapping[str, float]) -> str:
     if metrics["policy/trained_tokens"]:
         return "the gradient was not finite"
     errors = [f"{key.rpartition('/')[2]} ({count})" for key, count in metrics.items() if "reward/errors/" in key]

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -43,7 +44,8 @@ class _ConsoleHandler(logging.Handler):
 class Progress:
     def __init__(self, log_level: str, console: Console | None = None) -> None:
         self.phase = "reading the tasks, the model and any checkpoint"
-        self.total_steps = self.buffered = self.trials_in_flight = 0
+        self.total_steps = 0
+        self.load: Callable[[], dict[str, int]] = dict
         self.exported: Path | None = None
         self._began = time.monotonic()
         self.step = 0
@@ -88,13 +90,15 @@ class Progress:
         self._handlers.append((target, handler))
 
     def record_step(self, step: int, metrics: dict[str, float]) -> None:
-        self.step, self._reward = step, metrics.get("reward/avg_raw_reward", self._reward)
+        self.step, self._reward = max(step, self.step), metrics.get("reward/avg_raw_reward", self._reward)
         if "timing/step" in metrics:
             self._step_times.append(metrics["timing/step"])
         if "eval/avg_reward" in metrics:
             self._evaluations.append((step, metrics["eval/avg_reward"]))
         parts = [form.format(metrics[key]) for key, form in _SHOWN.items() if key in metrics]
         parts += [form.format(metrics[key]) for key, form in _SHOWN_UNLESS_ZERO.items() if metrics.get(key)]
+        if metrics.get("eval/version_max", step) > step:
+            parts.append(f"under weight versions {metrics['eval/version_min']} to {metrics['eval/version_max']}")
         logger.info("Step %d/%d: %s", step, self.total_steps, ", ".join(parts))
         if metrics.get("policy/updated") == 0:
             logger.warning("Step %d made no update: %s", step, why_no_update(metrics))
@@ -105,7 +109,7 @@ class Progress:
             parts.append(f"step {self.step}/{self.total_steps}")
             if self._reward is not None:
                 parts.append(f"reward {self._reward:.2f}")
-            parts += [f"buffer {self.buffered}", f"trials {self.trials_in_flight}"]
+        parts += [f"{name} {count}" for name, count in self.load().items()]
         if self._step_times:
             parts.append(f"{_clock(fmean(self._step_times[-10:]) * (self.total_steps - self.step))} left")
         return Text(" | ".join([_clock(time.monotonic() - self._began), *parts, self.phase]), "bold cyan")

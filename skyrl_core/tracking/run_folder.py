@@ -42,7 +42,8 @@ class RunFolder:
         self._exports = user_path(trainer.export_path or self.path / "exports")
         self.config = _without_secrets(config.model_dump())
         self.config["trainer"]["run_name"] = self.path.name
-        self.last_row: dict[str, float | None] = {}
+        self.rows: dict[int, dict[str, float | None]] = {}
+        """The lines of metrics.jsonl, by step."""
         self.logged_groups = self._last_row_offset = self.earlier_starts = 0
         self.earlier_config: dict[str, Any] | None = None
         self.earlier_status: Status | None = None
@@ -78,7 +79,7 @@ class RunFolder:
 
     def reopen(self) -> None:
         """To go back to a checkpoint within this job, which keeps its locks."""
-        self.last_row, self.earlier_status = {}, None
+        self.earlier_status = None
         self._open_earlier_run()
 
     def _lock(self, folder: Path) -> None:
@@ -146,8 +147,9 @@ class RunFolder:
 
         own = checkpoint.state if checkpoint and self.checkpoints.holds(checkpoint) else None
         self.logged_groups = len(cut("groups.jsonl", lambda index, _: bool(own and index < own.logged_groups)))
-        if rows := cut("metrics.jsonl", lambda _, line: bool(own and _step_of(line) <= own.step)):
-            self.last_row, self._last_row_offset = json.loads(rows[-1]), sum(map(len, rows[:-1]))
+        rows = cut("metrics.jsonl", lambda _, line: bool(own and _step_of(line) <= own.step))
+        self.rows = {row["step"]: row for row in map(json.loads, rows)}
+        self._last_row_offset = sum(map(len, rows[:-1]))
 
     def flush(self) -> None:
         """A checkpoint must not reach the disk before the lines that it counts."""
@@ -159,15 +161,21 @@ class RunFolder:
         return self._exports / f"global_step_{step}" / "policy"
 
     def record_step(self, step: int, metrics: dict[str, float]) -> None:
-        """A second call for the same step adds to its line."""
-        path = self.path / "metrics.jsonl"
-        if self.last_row.get("step") != step:
-            self.last_row, self._last_row_offset = {"step": step}, path.stat().st_size
+        """A later call for the same step adds to its line."""
+        path, last = self.path / "metrics.jsonl", next(reversed(self.rows), -1)
+        if step > last:
+            self._last_row_offset = path.stat().st_size
+        row = self.rows.setdefault(step, {"step": step})
         # JSON has no NaN or infinity.
-        self.last_row |= {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
+        row |= {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
+        if step < last:  # an evaluation that training has overtaken
+            self.rows = dict(sorted(self.rows.items()))
+            lines = [_line(row) for row in self.rows.values()]
+            self._last_row_offset = sum(map(len, lines[:-1]))
+            return write_atomically(path, b"".join(lines))
         with path.open("r+b") as file:  # written over, so that a crash cannot lose the line
             file.seek(self._last_row_offset)
-            file.write(_line(self.last_row))
+            file.write(_line(row))
             file.truncate()
 
     def record_group(
@@ -177,6 +185,7 @@ class RunFolder:
         record = {
             "epoch": epoch,
             "task": task,
+            "name": group.name if group else None,
             "fate": "dropped" if reason else "trained",
             "reason": reason,
             "step": step,

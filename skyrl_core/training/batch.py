@@ -46,6 +46,11 @@ def _advantages(group: GroupSummary, algorithm: Algorithm) -> list[float]:
     return rloo_n(rewards, algorithm.rloo_n_min_group_size)
 
 
+def has_signal(group: GroupSummary, algorithm: Algorithm) -> bool:
+    pairs = zip(group.episodes, _advantages(group, algorithm), strict=True)
+    return any(advantage and episode.trained_tokens for episode, advantage in pairs)
+
+
 def weigh_episodes(groups: Sequence[GroupSummary], algorithm: Algorithm, context_window: int) -> list[PlannedEpisode]:
     """The episodes that have tokens to train."""
     unmasked = []

@@ -1,13 +1,15 @@
-"""Hands each group to the least busy rollout worker, and holds it to a deadline."""
+"""Hands each group to the least busy rollout worker, and to another if that one is lost."""
 
 import asyncio
-import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import ActorLostError
 from skyrl_core.rollout.worker import GroupRequest
+from skyrl_core.training.actors import within
 from skyrl_core.training.fleet import Fleet
 from skyrl_core.trajectory import GroupSummary, Task
 
@@ -17,31 +19,53 @@ class Dispatcher:
         self._config, self._fleet = config, fleet
         # A trial that is played again must not find the reward file of its first time.
         self._suffix = f"_resume{earlier_starts}" if earlier_starts else ""
-        self._episodes_by_worker = [0] * config.rollout_workers
-        self._last_progress = [0.0] * config.rollout_workers
+        self._episodes: Counter[Any] = Counter()
+        self._calls: dict[Any, dict[asyncio.Task[GroupSummary], Task]] = {}  # each worker's, oldest first
+        self._watchers: dict[Any, asyncio.Task[None]] = {}
 
     async def play(self, request: GroupRequest) -> GroupSummary:
-        request, load = replace(request, name=request.name + self._suffix), self._episodes_by_worker
-        worker = load.index(min(load))
-        load[worker] += request.episodes
-        playing = asyncio.create_task(self._fleet.call(self._fleet.workers[worker], "run_group", request))
+        """It ends, because the pool raises when a worker has been replaced too often."""
+        workers, tries = self._fleet.workers, 0
+        while True:
+            await workers.until(lambda: workers.ready)
+            worker = min(workers.ready, key=self._episodes.__getitem__)
+            name = request.name + self._suffix + (f"_again{tries}" if tries else "")
+            try:
+                return await self._play_on(worker, replace(request, name=name))
+            except ActorLostError as error:
+                workers.give_up(worker, error)
+                tries += 1
+
+    async def _play_on(self, worker: Any, request: GroupRequest) -> GroupSummary:
+        call = asyncio.create_task(self._fleet.call(worker, "run_group", request))
+        self._calls.setdefault(worker, {})[call] = request.task
+        self._episodes[worker] += request.episodes
+        if worker not in self._watchers:
+            self._watch(worker)
         try:
-            # A group may queue for trial slots for any time, so the deadline is on its worker's progress. A lost
-            # group still meets it: the steps soon wait for that group, and then nothing else ends either.
-            limit, began = self._config.trainer.timeouts.rollout_sec, time.monotonic()
-            while not playing.done():
-                left = max(began, self._last_progress[worker]) + limit - time.monotonic()
-                if left <= 0:
-                    raise ActorLostError(
-                        f"rollout-{worker} finished no group within trainer.timeouts.rollout_sec={limit:g}; "
-                        f"task {request.task.id} is still open"
-                    )
-                await asyncio.wait([playing], timeout=left)
-            self._last_progress[worker] = time.monotonic()
-            return playing.result()
+            return await call
         finally:
-            playing.cancel()
-            load[worker] -= request.episodes
+            self._episodes[worker] -= request.episodes
+            del self._calls[worker][call]
+            self._watchers.pop(worker).cancel()
+            if self._calls[worker]:
+                self._watch(worker)
+
+    def _watch(self, worker: Any) -> None:
+        """A group may queue for trial slots for any time, so the deadline is on its worker's progress.
+
+        A lost group still meets it: the steps soon wait for that group, and then nothing else ends either.
+        """
+
+        async def watch() -> None:
+            what = f"{self._fleet.names[worker]}'s groups, the oldest of them task {task.id},"
+            try:
+                await within(self._config, "rollout_sec", what, asyncio.Event().wait())
+            except ActorLostError as error:
+                self._fleet.workers.give_up(worker, error)
+
+        task = next(iter(self._calls[worker].values()))
+        self._watchers[worker] = asyncio.create_task(watch())
 
     async def evaluate(self, tasks: Sequence[Task], step: int) -> list[GroupSummary]:
         places = asyncio.Semaphore(self._config.trainer.eval_batch_size)

@@ -12,8 +12,9 @@ from skyrl_core.errors import RunError
 from skyrl_core.tracking.metrics import error_counts, evaluation_metrics
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.training.actors import within
 from skyrl_core.training.dispatcher import Dispatcher
-from skyrl_core.training.fleet import Fleet, within
+from skyrl_core.training.fleet import Fleet
 from skyrl_core.trajectory import GroupSummary, Task
 
 logger = logging.getLogger(__name__)
@@ -31,10 +32,12 @@ class Evaluation:
         try:
             self._progress.phase = "starting the engines and rollout workers"
             await within(self._config, "startup_sec", "Start-up", self._fleet.start())
+            self._progress.phase, self._progress.load = "evaluating", lambda: {"trials": self._fleet.workers.load}
             async with asyncio.TaskGroup() as tasks:
-                watching = tasks.create_task(self._fleet.watch(self._show_load))
+                keepers = [tasks.create_task(pool.keep()) for pool in (self._fleet.engines, self._fleet.workers)]
                 groups = await Dispatcher(self._config, self._fleet).evaluate(self._tasks, step=0)
-                watching.cancel()
+                for keeper in keepers:
+                    keeper.cancel()
             self._report(groups)
         finally:
             self._progress.phase = "stopping"
@@ -43,9 +46,6 @@ class Evaluation:
 
     def hurry(self) -> None:
         """Stopping waits for nothing that could be left out."""
-
-    def _show_load(self, trials_in_flight: int) -> None:
-        self._progress.phase = f"evaluating, with {trials_in_flight} trials running"
 
     def _report(self, groups: Sequence[GroupSummary]) -> None:
         rewards = [[episode.reward for episode in group.episodes] for group in groups]

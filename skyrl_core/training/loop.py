@@ -7,29 +7,24 @@ from collections.abc import Sequence
 
 from skyrl_core.algorithms.schedules import learning_rate_share
 from skyrl_core.config.schema import Config
-from skyrl_core.errors import RunError
-from skyrl_core.tracking.metrics import (
-    engine_metrics,
-    evaluation_metrics,
-    reward_metrics,
-    staleness_metrics,
-    why_no_update,
-)
+from skyrl_core.rollout.phases import Activity
+from skyrl_core.tracking.metrics import engine_metrics, reward_metrics, staleness_metrics
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
-from skyrl_core.training.batch import plan_step
+from skyrl_core.tracking.watchdog import explain_rollouts
+from skyrl_core.training.actors import within
+from skyrl_core.training.batch import has_signal, plan_step
 from skyrl_core.training.dispatcher import Dispatcher
-from skyrl_core.training.fleet import Fleet, within
+from skyrl_core.training.fleet import Fleet
 from skyrl_core.training.model_source import ModelSource
 from skyrl_core.training.resume import Start
 from skyrl_core.training.rollouts import Batch, Rollouts
 from skyrl_core.training.saving import Saver
 from skyrl_core.training.sync import PROBE_TEXTS, WeightSync
+from skyrl_core.training.validation import Validation
 from skyrl_core.trajectory import Task
 
 logger = logging.getLogger(__name__)
-
-_MOST_IDLE_STEPS = 5
 
 
 def _is_due(interval: int, step: int) -> bool:
@@ -49,10 +44,12 @@ class TrainingLoop:
         start: Start,
     ) -> None:
         self._config, self._model, self.fleet = config, model, fleet
-        self._val_tasks, self._folder, self._progress = val_tasks, folder, progress
-        self.weights = WeightSync(self.fleet)
-        self._dispatcher = Dispatcher(config, self.fleet, folder.earlier_starts)
-        self.rollouts = Rollouts(config, self._dispatcher, folder, train_tasks)
+        self._folder, self._progress = folder, progress
+        self.weights = WeightSync(config, fleet, folder.spool)
+        dispatcher = Dispatcher(config, fleet, folder.earlier_starts)
+        self.rollouts = Rollouts(config, dispatcher, folder, train_tasks)
+        self._validation = Validation(dispatcher, val_tasks, self._record)
+        self._learner = asyncio.Lock()  # held while the ranks work, so that a new engine's sync comes in between
         self._saver = Saver(config, fleet, folder, self.rollouts, start)
         self._resumed = start.checkpoint
         self.step = start.checkpoint.state.step if start.checkpoint else 0
@@ -69,12 +66,13 @@ class TrainingLoop:
         try:
             await within(self._config, "startup_sec", "Start-up", self._start())
             async with asyncio.TaskGroup() as tasks:
-                watchers = [self.fleet.watch(self._show_load), self.fleet.watch_ranks()]
+                watchers = [self.fleet.engines.keep(), self.fleet.workers.keep(), self.fleet.watch_ranks()]
                 background = [tasks.create_task(watcher) for watcher in watchers]
-                await within(self._config, "sync_sec", "The first weight sync", self._prove_sync())
+                await self._prove_sync()
                 self.began_training = True
-                training = tasks.create_task(self._train())  # first, so that step 0's evaluation is served first
-                background.append(tasks.create_task(self.rollouts.run()))
+                helpers = [self._validation.run(), self.rollouts.run(), self._sync_newcomers(), self._explain_stalls()]
+                training = tasks.create_task(self._train())
+                background += map(tasks.create_task, helpers)
                 await training
                 for task in background:
                     task.cancel()
@@ -94,7 +92,10 @@ class TrainingLoop:
             finally:
                 await self.fleet.close()
                 self.rollouts.close()
-                self._stop_file.unlink(missing_ok=True)
+                for leftover in self._folder.spool.iterdir():
+                    leftover.unlink(missing_ok=True)
+                if tasks_set_aside := self.rollouts.set_aside:
+                    logger.warning("Set aside, because they kept failing: %s", ", ".join(tasks_set_aside))
         planned = self.rollouts.ledger.total_steps
         if self.step < planned:
             return f"the tasks ran out after {self.step} of {planned} steps, because groups were dropped"
@@ -126,18 +127,17 @@ class TrainingLoop:
     async def _prove_sync(self) -> None:
         """Even where the engines have these weights already, this proves the path before any work depends on it."""
         self._progress.phase = "comparing the engines with the learner"
-        await self.weights.connect()
         await self.weights.sync(self.step)
         dtype = "bfloat16" if self.fleet.layout.device == "cuda" else self.fleet.layout.engine_dtype
-        gap = await self.weights.probe(self._probe_prompts, self._config.generator.sampling_params.sampling, dtype)
+        probing = self.weights.probe(self._probe_prompts, self._config.generator.sampling_params.sampling, dtype)
+        gap = await within(self._config, "sync_sec", "Comparing the engines with the learner", probing)
         logger.info("Engines and learner agree: mean logprob gap %.2g", gap)
 
     async def _train(self) -> None:
         """Waits for a batch, the learner, then the sync. Rollouts go on meanwhile, within the staleness bound."""
         trainer, ledger = self._config.trainer, self.rollouts.ledger
-        self._progress.total_steps = ledger.total_steps
-        self._progress.step = self.step
-        idle_steps = 0
+        self._progress.total_steps, self._progress.step = ledger.total_steps, self.step
+        self._progress.load = lambda: {"buffer": ledger.buffered, "trials": self.fleet.workers.load}
         while True:
             await self._between_steps()
             began = time.monotonic()
@@ -145,34 +145,50 @@ class TrainingLoop:
             batch = await self.rollouts.next_batch()
             if batch is None:
                 break
-            # Shielded, because only the ranks can say whether an interrupted update has happened.
-            self._updating = asyncio.create_task(self._update(batch, began))
-            metrics = await asyncio.shield(self._updating)
-            assert metrics is not None, "only an interruption abandons a step"
-            timings = await self._sync() | {"timing/step": time.monotonic() - began}
-            self._folder.record_step(self.step, timings)
-            self._progress.record_step(self.step, metrics | timings)
-            idle_steps = 0 if metrics["policy/updated"] else idle_steps + 1
-            if idle_steps == _MOST_IDLE_STEPS or (ledger.exhausted and idle_steps == self.step):
-                raise RunError(f"The last {idle_steps} step(s) made no update: {why_no_update(metrics)}")
-            self._saver.check()
-            if _is_due(trainer.ckpt_interval, self.step):
-                await self._saver.save(self.step)
+            if trainer.eval_holds_training or not self.step:
+                self._progress.phase = "evaluating"
+                await self._validation.wait()
+            async with self._learner:
+                # Shielded, because only the ranks can say whether an interrupted update has happened.
+                self._updating = asyncio.create_task(self._update(batch, began))
+                metrics = await asyncio.shield(self._updating)
+                assert metrics is not None, "only an interruption abandons a step"
+                metrics |= await self._sync() | {"timing/step": time.monotonic() - began}
+                self._record(self.step, metrics)
+                whole_run = self.step if ledger.exhausted else None
+                for warning in self.rollouts.watchdog.see_step(metrics, whole_run=whole_run):
+                    logger.warning(warning)
+                self._saver.check()
+                if _is_due(trainer.ckpt_interval, self.step):
+                    await self._saver.save(self.step)
         if trainer.ckpt_interval > 0:
             await self._saver.save(self.step)
         await self._export()  # first, so that a failed evaluation cannot cost the model
+        self._progress.phase = "evaluating"
+        await self._validation.wait()
         if trainer.eval_interval > 0:
-            await self._evaluate()
+            self._begin_evaluation()
+            await self._validation.wait()
         await self._saver.wait()
 
     async def _between_steps(self) -> None:
         """Also after a resume, since the checkpoint came before these."""
         trainer = self._config.trainer
-        if self.step and _is_due(trainer.hf_save_interval, self.step):
-            await self._export()
         due = _is_due(trainer.eval_interval, self.step) if self.step else trainer.eval_before_train
         if due and not self.rollouts.ledger.exhausted:
-            await self._evaluate()
+            self._begin_evaluation()
+        if self.step and _is_due(trainer.hf_save_interval, self.step):
+            await self._export()
+
+    def _begin_evaluation(self) -> None:
+        """Unless the step has one from before a resume, which met no weights that the resume has undone."""
+        row = self._folder.rows.get(self.step, {})
+        if "eval/tasks" not in row or (row.get("eval/version_max") or 0) > self.step:
+            self._validation.begin(self.step)
+
+    def _record(self, step: int, metrics: dict[str, float]) -> None:
+        self._folder.record_step(step, metrics)
+        self._progress.record_step(step, metrics)
 
     async def _update(self, batch: Batch, waiting_since: float) -> dict[str, float] | None:
         """Trains the batch and records the step, or does neither."""
@@ -189,14 +205,16 @@ class TrainingLoop:
         if metrics is None:
             return None
         metrics |= reward_metrics(batch.groups) | staleness_metrics(batch.groups, version=self.step)
-        metrics |= dict(self.rollouts.endings) | {
+        metrics |= self.rollouts.endings(forget=True) | {
+            "reward/groups_with_signal": sum(has_signal(group, trainer.algorithm) for group in batch.groups),
+            "healing/engines_replaced": fleet.engines.replacements,
+            "healing/workers_replaced": fleet.workers.replacements,
             "timing/wait": began - waiting_since,
             "timing/train": time.monotonic() - began,
             "timing/step": time.monotonic() - waiting_since,  # until the sync adds its own
             "async/groups_finished_while_training": self.rollouts.finished_groups - finished_before,
             "async/groups_dropped": self.rollouts.dropped_groups,
         }
-        self.rollouts.endings.clear()
         self.step += 1
         for ticket in batch.tickets:
             self.rollouts.settle(ticket, step=self.step)
@@ -206,34 +224,50 @@ class TrainingLoop:
     async def _sync(self) -> dict[str, float]:
         self._progress.phase = "syncing weights"
         began = time.monotonic()
-        self._syncing = True
-        await within(self._config, "sync_sec", f"Weight sync {self.step}", self.weights.sync(self.step))
-        self._syncing = False
+        await self._send_weights()
         self.rollouts.serve_version(self.step)
         metrics = {"timing/sync": time.monotonic() - began}
         if _is_due(self._config.generator.vllm_stats_interval, self.step):
-            asking = self.fleet.call_all(self.fleet.engines, "statistics")
-            metrics |= engine_metrics(await within(self._config, "sync_sec", "Collecting engine statistics", asking))
+            metrics |= engine_metrics(await self.fleet.engines.ask_all("statistics"))
         return metrics
 
-    async def _evaluate(self) -> None:
-        """No sync happens meanwhile, so it measures exactly this step's weights."""
-        row = self._folder.last_row
-        if self._val_tasks and not (row.get("step") == self.step and "eval/tasks" in row):
-            self._progress.phase = "evaluating"
-            began = time.monotonic()
-            groups = await self._dispatcher.evaluate(self._val_tasks, self.step)
-            metrics = evaluation_metrics(groups) | {"timing/eval": time.monotonic() - began}
-            self._folder.record_step(self.step, metrics)
-            self._progress.record_step(self.step, metrics)
+    async def _send_weights(self) -> None:
+        self._syncing = True
+        await self.weights.sync(self.step)
+        self._syncing = False
+
+    async def _sync_newcomers(self) -> None:
+        """A new engine cannot wait for the next step's sync: it may be the only one."""
+        while True:
+            await self.fleet.engines.until(lambda: self.fleet.newcomers)
+            async with self._learner:
+                if self.fleet.newcomers:
+                    await self._send_weights()
+
+    async def _explain_stalls(self) -> None:
+        patience, ledger = self._config.trainer.watchdog.explain_after_sec, self.rollouts.ledger
+        step, since, explained = self.step, time.monotonic(), 0
+        while True:
+            await asyncio.sleep(min(patience, 5))
+            if step != self.step:
+                step, since, explained = self.step, time.monotonic(), 0
+            if (waited := time.monotonic() - since) >= patience * (explained + 1):
+                explained += 1
+                lines = [
+                    f"No step for {waited:.0f} s, now {self._progress.phase}. {ledger.buffered} group(s) are ready for "
+                    f"a batch of {self._config.trainer.train_batch_size}, and {ledger.running} are running; "
+                    f"{len(self.fleet.engines.ready)} engine(s) and {len(self.fleet.workers.ready)} worker(s) are up"
+                ]
+                if not self._learner.locked():
+                    now = sum(await self.fleet.workers.ask_all("activity"), Activity.of([]))
+                    lines += explain_rollouts(now.episodes, now.seconds, now.retried, self.rollouts.endings())
+                logger.warning("\n  ".join(lines))
 
     async def _export(self) -> None:
         folder = self._folder.export_folder(self.step)
         if self._exported_step != self.step:
             self._progress.phase = "exporting"
-            exporting = self.fleet.call_all(self.fleet.ranks, "export", folder)
-            await within(self._config, "learner_sec", "The export", exporting)
+            async with self._learner:
+                exporting = self.fleet.call_all(self.fleet.ranks, "export", folder)
+                await within(self._config, "learner_sec", "The export", exporting)
             self._progress.exported, self._exported_step = folder, self.step
-
-    def _show_load(self, trials_in_flight: int) -> None:
-        self._progress.trials_in_flight, self._progress.buffered = trials_in_flight, self.rollouts.ledger.buffered

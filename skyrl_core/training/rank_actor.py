@@ -19,6 +19,7 @@ from skyrl_core.training.batch import RankPlan
 from skyrl_core.training.layout import Layout
 from skyrl_core.training.model_source import ModelSource, has_plain_head
 from skyrl_core.trajectory import Branch
+from skyrl_core.weight_sync.alarm import Alarm
 
 if TYPE_CHECKING:
     from skyrl_core.learner.learner import LearnerSettings
@@ -63,6 +64,8 @@ def learner_settings(config: Config, model: ModelSource, device: str) -> "Learne
 
 
 class RankActor:
+    holds_a_model = True
+
     def __init__(self, config: Config, model: ModelSource, layout: Layout, rank: int, log_file: Path) -> None:
         redirect_output(log_file)
         self._config, self._model, self._layout, self._rank = config, model, layout, rank
@@ -101,20 +104,14 @@ class RankActor:
         """Imports vLLM, which takes a while, as the engines are still starting."""
         import torch
 
-        from skyrl_core.weight_sync.sender import RoundedWeights
-
-        dtype = getattr(torch, self._layout.engine_dtype)
-        self._weights = RoundedWeights(dict(self._learner.model.named_parameters()), dtype)
-
-    def connect(self, engines: Sequence[Any]) -> dict[str, tuple[int, ...]]:
-        """Returns the shape of every tensor that a sync sends."""
-        from skyrl_core.weight_sync.sender import WeightSender
+        from skyrl_core.weight_sync.sender import RoundedWeights, WeightSender
 
         layout = self._layout
-        self._sender = WeightSender(
-            self._weights, engines, layout.engine_size, layout.transport, self._host, self._rank
-        )
-        return {tensor.name: tensor.shape for tensor in self._weights.metadata}
+        weights = RoundedWeights(dict(self._learner.model.named_parameters()), getattr(torch, layout.engine_dtype))
+        self._sender = WeightSender(weights, layout.engine_size, layout.transport, self._host, self._rank)
+
+    def connect(self, engines: Sequence[Any], alarm: Alarm) -> dict[str, tuple[int, ...]]:
+        return self._sender.connect(engines, alarm)
 
     def train(self, mini_batches: list[RankPlan], lr: float, stop_file: Path) -> dict[str, float] | None:
         """None if the step was abandoned. That is asked for by a file, since no call gets through meanwhile."""
@@ -154,8 +151,8 @@ class RankActor:
 
         return self._learner.logprobs([Sample(branches, 0.0, 0.0)])
 
-    def send_weights(self, version: int) -> None:
-        self._sender.send(version)
+    def send_weights(self, version: int, alarm: Alarm) -> None:
+        self._sender.send(version, alarm)
 
     def digests(self, stacks: list[tuple[list[str], int | None]]) -> list[list[str]]:
         return self._sender.digests(stacks)

@@ -1,4 +1,4 @@
-"""Runs the loop again, with new actors and from the last checkpoint, after an actor has died or hung."""
+"""Runs the loop again, with new actors and from the last checkpoint, after the learner has died or hung."""
 
 import asyncio
 import logging

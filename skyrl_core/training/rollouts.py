@@ -1,6 +1,7 @@
 """Keeps the rollout workers as busy as the ledger allows, and hands out batches."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +13,16 @@ from skyrl_core.files import link_or_copy
 from skyrl_core.rollout.worker import GroupRequest
 from skyrl_core.scheduling.ledger import Ledger
 from skyrl_core.tracking.checkpoints import Checkpoint, OpenGroup
-from skyrl_core.tracking.metrics import error_counts
+from skyrl_core.tracking.metrics import ending_metrics
 from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.tracking.watchdog import Watchdog
+from skyrl_core.training.batch import has_signal
 from skyrl_core.training.dispatcher import Dispatcher
 from skyrl_core.trajectory import GroupSummary, Task, Ticket
 
-# Refilling stops after this many dropped groups in a row, or two batches' worth if that is more.
+logger = logging.getLogger(__name__)
+
+# The run stops after this many failed groups in a row, or two batches' worth if that is more.
 _MOST_DROPS_IN_A_ROW = 16
 
 
@@ -42,13 +47,28 @@ class Rollouts:
         )
         self._unsettled: dict[Ticket, GroupSummary | None] = {}
         self._group_ended, self._place_freed = asyncio.Event(), asyncio.Event()
-        self._drops_in_a_row = 0
-        self._errors_in_a_row: Counter[str] = Counter()
+        self._failed_in_a_row: list[tuple[str, GroupSummary]] = []
+        self._refills = 0
+        self._kept: list[GroupSummary] = []
+        self._dropped: list[GroupSummary] = []
+        self.watchdog = Watchdog(config, list(folder.rows.values()))
+        self.task_failures: Counter[str] = Counter()
         self.finished_groups = self.dropped_groups = 0
-        self.endings: Counter[str] = Counter()  # of training groups, dropped ones too, until the loop clears it
+
+    @property
+    def set_aside(self) -> list[str]:
+        return sorted(filter(self._is_set_aside, self.task_failures))
+
+    def endings(self, *, forget: bool = False) -> dict[str, float]:
+        """Metrics of the groups that have ended since they were last forgotten."""
+        metrics = ending_metrics(self._kept, self._dropped)
+        if forget:
+            self._kept, self._dropped = [], []
+        return metrics
 
     def restore(self, checkpoint: Checkpoint, keeps_groups: bool) -> None:
         state = checkpoint.state
+        self.task_failures = Counter(state.task_failures)
         for group in state.open_groups:
             summary, file = group.summary if keeps_groups else None, self._spool_file(group.ticket)
             if summary:
@@ -73,7 +93,10 @@ class Rollouts:
                 self._place_freed.clear()
                 while ticket := self.ledger.admit():
                     self._unsettled[ticket] = None
-                    groups.create_task(self._play_for_training(ticket))
+                    if self._is_set_aside(self._tasks[ticket.task].id):
+                        self._drop(ticket, "set_aside")
+                    else:
+                        groups.create_task(self._play_for_training(ticket))
                 await self._place_freed.wait()
 
     def serve_version(self, version: int) -> None:
@@ -85,6 +108,7 @@ class Rollouts:
         while not self.ledger.exhausted:
             self._group_ended.clear()
             if tickets := self.ledger.take_batch():
+                self._refills = 0
                 return Batch(tickets, [group for ticket in tickets if (group := self._unsettled[ticket])])
             await self._group_ended.wait()
         if not self.ledger.steps_taken:
@@ -111,25 +135,57 @@ class Rollouts:
         request = GroupRequest(f"train{ticket.number}", ticket.epoch, task, episodes, self._spool_file(ticket))
         group = self._unsettled[ticket] = await self._dispatcher.play(request)
         self.finished_groups += 1
-        self.endings += error_counts(group)
         all_masked = all(episode.treatment == "mask" for episode in group.episodes)
-        if not all_masked and group.oldest_version is not None:
-            self.ledger.finish(ticket)
-            self._drops_in_a_row, self._errors_in_a_row = 0, Counter()
-        else:
-            self.ledger.drop(ticket)
-            self.settle(ticket, reason="all_masked" if all_masked else "nothing_sampled")
-            self.dropped_groups += 1
-            self._drops_in_a_row += 1
-            self._errors_in_a_row.update(episode.error for episode in group.episodes if episode.error)
-            if self._drops_in_a_row >= max(_MOST_DROPS_IN_A_ROW, 2 * self._config.trainer.train_batch_size):
+        if all_masked or group.oldest_version is None:
+            self._drop(ticket, "all_masked" if all_masked else "nothing_sampled")
+            self._failed_in_a_row.append((task.id, group))
+            if len(self._failed_in_a_row) >= max(_MOST_DROPS_IN_A_ROW, 2 * self._config.trainer.train_batch_size):
                 raise self._starved()
-        self._group_ended.set()
+        else:
+            self._blame_tasks(working=task.id)
+            if self._refills_for(group):
+                self._drop(ticket, "no_signal")
+            else:
+                self.ledger.finish(ticket)
+                self._kept.append(group)
+                self._group_ended.set()
         self._place_freed.set()
+        self.watchdog.see_group(group)
+
+    def _drop(self, ticket: Ticket, reason: str) -> None:
+        self._dropped += filter(None, [self._unsettled[ticket]])
+        self.ledger.drop(ticket)
+        self.settle(ticket, reason=reason)
+        self.dropped_groups += 1
+        self._group_ended.set()
+
+    def _refills_for(self, group: GroupSummary) -> bool:
+        trainer = self._config.trainer
+        may = self._refills < trainer.fully_async.max_refills_per_step and self.ledger.has_spare_tasks
+        refills = may and not has_signal(group, trainer.algorithm)
+        self._refills += refills
+        return refills
+
+    def _is_set_aside(self, task: str) -> bool:
+        return self.task_failures[task] >= self._config.trainer.watchdog.max_task_failures
+
+    def _blame_tasks(self, working: str) -> None:
+        """Only once another group has worked, or an outage that ends the run would set every task aside."""
+        for task, group in dict(self._failed_in_a_row).items():
+            was_set_aside = self._is_set_aside(task)
+            self.task_failures[task] += 1
+            if task != working and self._is_set_aside(task) and not was_set_aside:
+                logger.warning("Task %s keeps failing, after %s, and is set aside", task, _errors([group]))
+        self._failed_in_a_row = []
+        del self.task_failures[working]
 
     def _starved(self) -> RunError:
-        errors = ", ".join(f"{name} ({count})" for name, count in self._errors_in_a_row.most_common(3))
         return RunError(
             f"No batch can be filled: {self.dropped_groups} group(s) were wholly masked or sampled nothing, lately "
-            f"after {errors or 'no error'}; see {self._folder.logs}/rollout-*.log"
+            f"after {_errors([group for _, group in self._failed_in_a_row])}; see {self._folder.logs}/rollout-*.log"
         )
+
+
+def _errors(groups: Sequence[GroupSummary]) -> str:
+    errors = Counter(episode.error for group in groups for episode in group.episodes if episode.error)
+    return ", ".join(f"{name} ({count})" for name, count in errors.most_common(3)) or "no error"

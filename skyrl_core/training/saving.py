@@ -11,7 +11,8 @@ from skyrl_core.config.schema import Config
 from skyrl_core.files import checksum, link_or_copy
 from skyrl_core.tracking.checkpoints import OpenGroup, RunState, write_state
 from skyrl_core.tracking.run_folder import RunFolder
-from skyrl_core.training.fleet import Fleet, within
+from skyrl_core.training.actors import within
+from skyrl_core.training.fleet import Fleet
 from skyrl_core.training.resume import Start
 from skyrl_core.training.rollouts import Rollouts
 
@@ -69,6 +70,7 @@ class Saver:
             config=folder.config,
             model=self._start.model,
             tasks=self._start.tasks,
+            task_failures=dict(rollouts.task_failures),
         )
 
     async def _save(self, state: RunState) -> None:

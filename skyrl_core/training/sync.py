@@ -1,14 +1,24 @@
 """Weight syncs, and the checks that the engines really serve the learner's weights."""
 
 import asyncio
+import logging
 import random
+import uuid
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from skyrl_core.errors import RunError
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import ActorLostError, RunError
+from skyrl_core.training.actors import within
 from skyrl_core.training.fleet import Fleet
 from skyrl_core.trajectory import Sampling, Turn
+from skyrl_core.weight_sync.alarm import Alarm
 
+logger = logging.getLogger(__name__)
+
+_POLL_SEC = 0.2
 _TENSORS_CHECKED = 8
 _PROBE_TOKENS = 16
 # On the mean absolute gap, by the coarser of the learner's and the engine's dtypes. docs/architecture.md has figures.
@@ -27,30 +37,79 @@ def _stacked_shape(shapes: list[tuple[int, ...]], axis: int | None, pieces: int)
     return [sum(shape[0] for shape in split), *split[0][1:]] if len({tuple(s[1:]) for s in split}) == 1 else None
 
 
+class _WrongWeightsError(RunError):
+    """A transfer went through and was wrong. Another would be too."""
+
+
 class WeightSync:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, config: Config, fleet: Fleet, spool: Path) -> None:
+        self._config, self._fleet, self._spool = config, fleet, spool
+        self._group: list[Any] = []  # the engines in the transfer group
         self._comparable: list[tuple[str, tuple[list[str], int | None]]] = []
 
-    async def connect(self) -> None:
+    async def sync(self, version: int) -> None:
+        """To every engine that has started, waiting for one if there is none. Requests are held meanwhile.
+
+        An engine resumes only after a whole, checked transfer. A broken one is repeated, without the engines that
+        do not come out of it. If the ranks do not, this raises `ActorLostError`.
+        """
         fleet = self._fleet
-        shapes = (await fleet.call_all(fleet.ranks, "connect", fleet.engines))[0]
-        for name, (stack, shape) in (await fleet.call(fleet.engines[0], "tensor_layout")).items():
+        # If the very first one fails, the set-up is at fault.
+        tries_left = self._config.trainer.max_restarts if self._comparable else 0
+        fleet.hold()
+        while True:
+            await fleet.engines.until(lambda: fleet.engines.ready)
+            engines = fleet.engines.ready
+            alarm = Alarm(str(self._spool / f"abort-{uuid.uuid4().hex}"), self._config.trainer.timeouts.sync_sec)
+            try:
+                await within(self._config, "sync_sec", "It", self._watched(engines, version, alarm))
+                return fleet.serve(engines)
+            except BaseException as error:
+                alarm.ring(str(error))
+                if isinstance(error, _WrongWeightsError) or not isinstance(error, RunError):
+                    raise
+                cause = f"Weight sync {version} broke: {error}"
+            if not tries_left:
+                raise ActorLostError(cause)
+            logger.warning("%s. Trying again", cause)
+            self._group, tries_left = [], tries_left - 1
+            await fleet.engines.ask_all("leave_update")  # first, because rank 0 may be waiting for one that hangs
+            await within(self._config, "ping_sec", f"{cause}. Aborting it", fleet.call_all(fleet.ranks, "ping"))
+
+    async def _watched(self, engines: list[Any], version: int, alarm: Alarm) -> None:
+        """The ranks may be blocked in a collective, and could not tell us that an engine has gone."""
+        transfer = asyncio.create_task(self._transfer(engines, version, alarm))
+        try:
+            while not (await asyncio.wait([transfer], timeout=_POLL_SEC))[0]:
+                alarm.check()
+                if lost := set(engines) - set(self._fleet.engines.ready):
+                    raise ActorLostError(f"{self._fleet.names[lost.pop()]} was lost")
+            transfer.result()
+        finally:
+            transfer.cancel()
+
+    async def _transfer(self, engines: list[Any], version: int, alarm: Alarm) -> None:
+        fleet = self._fleet
+        await fleet.call_all(engines, "pause")
+        if engines != self._group:
+            shapes = (await fleet.call_all(fleet.ranks, "connect", engines, alarm))[0]
+            self._group = engines
+            if not self._comparable:
+                await self._find_comparable(shapes)
+        await fleet.call_all(fleet.ranks, "send_weights", version, alarm)
+        await self.check_tensors(version)
+        await fleet.call_all(engines, "resume")
+
+    async def _find_comparable(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        fleet = self._fleet
+        for name, (stack, shape) in (await fleet.call(self._group[0], "tensor_layout")).items():
             # vLLM pads, repeats or rearranges a few tensors. Those are left to the probe.
             for axis in (None, *range(len(shape))) if shape and all(part in shapes for part in stack) else ():
                 if _stacked_shape([shapes[part] for part in stack], axis, fleet.layout.engine_size) == shape:
                     self._comparable.append((name, (stack, axis)))
                     break
         if not self._comparable:
-            raise RunError("The engine and the learner have no tensor name in common, so a sync cannot be checked")
-
-    async def sync(self, version: int) -> None:
-        """Requests are held meanwhile, and go on under the new weights. If this fails, the engines stay paused."""
-        fleet = self._fleet
-        await asyncio.gather(fleet.call_all(fleet.workers, "set_held", True), fleet.call_all(fleet.engines, "pause"))
-        await fleet.call_all(fleet.ranks, "send_weights", version)
-        await self.check_tensors(version)
-        await asyncio.gather(fleet.call_all(fleet.engines, "resume"), fleet.call_all(fleet.workers, "set_held", False))
+            raise _WrongWeightsError("Engine and learner have no tensor name in common, so a sync cannot be checked")
 
     async def check_tensors(self, version: int) -> None:
         """Compares a few tensors, others each time, bit for bit with the learner's rounded weights."""
@@ -59,12 +118,14 @@ class WeightSync:
         names = [name for name, _ in chosen]
         learner, engines = await asyncio.gather(
             fleet.call_all(fleet.ranks, "digests", [stack for _, stack in chosen]),
-            fleet.call_all(fleet.engines, "digests", names),
+            fleet.call_all(self._group, "digests", names),
         )
-        for index, digests in enumerate(engines):
+        for engine, digests in zip(self._group, engines, strict=True):
             pairs = (zip(names, ours, theirs, strict=True) for ours, theirs in zip(learner[0], digests, strict=True))
             if wrong := sorted({name for process in pairs for name, ours, theirs in process if ours != theirs}):
-                raise RunError(f"After sync {version}, engine-{index} differs from the learner in {', '.join(wrong)}")
+                raise _WrongWeightsError(
+                    f"After sync {version}, {fleet.names[engine]} differs from the learner in {', '.join(wrong)}"
+                )
 
     async def logprob_gaps(self, prompts: list[list[int]], sampling: Sampling) -> list[list[float]]:
         """Has every engine continue the prompts, and returns, for each, its tokens' distances from the learner."""
@@ -72,7 +133,7 @@ class WeightSync:
         if not sampling.records_kept_sets:
             sampling = replace(sampling, top_p=1.0)  # the learner could not follow the truncation
         requests = [
-            fleet.call_all(fleet.engines, "generate", prompt, sampling, _PROBE_TOKENS, seed, True)
+            fleet.call_all(self._group, "generate", prompt, sampling, _PROBE_TOKENS, seed, True)
             for seed, prompt in enumerate(prompts)
         ]
         gaps = []
@@ -87,10 +148,10 @@ class WeightSync:
     async def probe(self, prompts: list[list[int]], sampling: Sampling, dtype: str) -> float:
         """Stops the run if an engine disagrees with the learner. Returns the worst engine's mean gap."""
         means = [fmean(gaps) for gaps in await self.logprob_gaps(prompts, sampling)]
-        for index, mean in enumerate(means):
+        for engine, mean in zip(self._group, means, strict=True):
             if not mean <= PROBE_THRESHOLDS[dtype]:
                 raise RunError(
-                    f"engine-{index} and the learner disagree on the same weights: their logprobs differ by {mean:.3g} "
-                    f"on average, and {dtype} allows {PROBE_THRESHOLDS[dtype]:g}"
+                    f"{self._fleet.names[engine]} and the learner disagree on the same weights: their logprobs differ "
+                    f"by {mean:.3g} on average, and {dtype} allows {PROBE_THRESHOLDS[dtype]:g}"
                 )
         return max(means)

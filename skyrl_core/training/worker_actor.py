@@ -11,8 +11,10 @@ from typing import Any
 import ray
 
 from skyrl_core.config.schema import Config
+from skyrl_core.errors import ActorLostError
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.process import redirect_output
+from skyrl_core.rollout.phases import Activity
 from skyrl_core.rollout.worker import GroupRequest, RolloutWorker
 from skyrl_core.training.model_source import ModelSource
 from skyrl_core.trajectory import GroupSummary, Reply
@@ -25,6 +27,8 @@ async def _generate(engine: Any, *arguments: Any) -> tuple[Reply, int]:
     except asyncio.CancelledError:
         ray.cancel(call)  # or the engine would go on generating for nobody
         raise
+    except ray.exceptions.RayActorError as error:
+        raise ActorLostError(str(error)) from None
 
 
 class WorkerActor:
@@ -35,12 +39,13 @@ class WorkerActor:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
-    async def start(
-        self, config: Config, run_dir: Path, index: int, model: ModelSource, engines: Sequence[Any]
-    ) -> None:
+    async def start(self, config: Config, run_dir: Path, index: int, model: ModelSource) -> str:
+        """Returns its node."""
         template = ChatTemplate(model.tokenizer(), model.stop_token_ids)
-        generators = [partial(_generate, engine) for engine in engines]
-        self._worker = RolloutWorker(config, run_dir, index, template, model.context_window, generators)
+        engines = [None] * config.generator.num_inference_engines
+        self._worker = RolloutWorker(config, run_dir, index, template, model.context_window, engines)
+        self._latest_message = -1
+        return ray.get_runtime_context().get_node_id()
 
     async def run_group(self, request: GroupRequest) -> GroupSummary:
         return await self._worker.run_group(request)
@@ -48,8 +53,13 @@ class WorkerActor:
     async def open_endpoint(self, several_nodes: bool, file: Path) -> str:
         return self._worker.open_endpoint(ray.util.get_node_ip_address() if several_nodes else "127.0.0.1", file)
 
-    async def set_held(self, held: bool) -> None:
-        self._worker.set_held(held)
+    async def set_engines(self, message: int, engines: Sequence[Any], held: bool) -> None:
+        if message > self._latest_message:
+            self._latest_message = message
+            self._worker.set_engines([None if e is None else partial(_generate, e) for e in engines], held)
+
+    async def activity(self) -> Activity:
+        return self._worker.activity()
 
     async def ping(self) -> int:
         return self._worker.trials_in_flight()

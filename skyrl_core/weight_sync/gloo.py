@@ -3,6 +3,7 @@
 It serves CPUs, and a GPU that learner and engine share: NCCL refuses two ranks on one device.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -20,6 +21,9 @@ from vllm.distributed.weight_transfer.nccl_engine import (
 
 # A backstop. The driver's own deadline on a sync is the one that a user sets.
 _TIMEOUT = timedelta(hours=1)
+_POLL = timedelta(seconds=0.2)
+# gloo cannot cancel a broadcast, and freeing its group would wait for it.
+_abandoned: list[object] = []
 
 
 class GlooCommunicator:
@@ -31,12 +35,22 @@ class GlooCommunicator:
         self._group: Any = ProcessGroupGloo(PrefixStore("weights", self._rendezvous.store), rank, world_size, _TIMEOUT)
 
     def broadcast(self, tensor: torch.Tensor, src: int, stream: object = None) -> None:
-        staged = tensor.cpu()
-        self._group.broadcast(staged.view(-1).view(torch.uint8), src).wait()
+        staged, group = tensor.cpu(), self._group
+        if group is None:
+            raise RuntimeError("the gloo transfer was aborted")
+        work = group.broadcast(staged.view(-1).view(torch.uint8), src)
+        while not work.is_completed():
+            if self._group is None:
+                _abandoned.append((group, work))
+                raise RuntimeError("the gloo transfer was aborted")
+            with suppress(RuntimeError):
+                work.wait(_POLL)
+        work.wait()
         if staged is not tensor and self.rank != src:
             tensor.copy_(staged)
 
     def destroy(self) -> None:
+        """From another thread, it ends a broadcast, as NCCL's does."""
         self._group = None
 
 

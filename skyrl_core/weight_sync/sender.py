@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
 from typing import Any, cast
@@ -13,6 +14,7 @@ from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
+from skyrl_core.weight_sync.alarm import Alarm
 from skyrl_core.weight_sync.digest import digest
 from skyrl_core.weight_sync.gloo import GlooInitInfo
 
@@ -25,6 +27,7 @@ class RoundedWeights(WeightSource):
     def __init__(self, parameters: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
         self._parameters = parameters
         self._dtype = dtype
+        self._unread: Iterator[str] = iter(())
 
     @cached_property
     def metadata(self) -> list[ParamMeta]:
@@ -37,48 +40,79 @@ class RoundedWeights(WeightSource):
         return cast(DTensor, rounded.to(rounded.device_mesh.device_type)).full_tensor()  # it may have been offloaded
 
     def iter_full(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, self.full(name)) for name in self._parameters)
+        return ((name, self.full(name)) for name in self._unread)
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Reads to the end even if the reader fails, because the other ranks wait in each gather."""
+        self._unread = iter(self._parameters)
+        try:
+            yield
+        finally:
+            for name in self._unread:
+                self.full(name)
 
 
 class EngineClient:
     """vLLM's own Ray client gives every engine the same rank, so independent engines would collide."""
 
-    def __init__(self, engines: Sequence[Any], engine_size: int) -> None:
+    def __init__(self, engines: Sequence[Any], engine_size: int, alarm: Alarm) -> None:
         self._engines, self._engine_size = engines, engine_size
-        self.version = 0
+        self.version, self.alarm = 0, alarm
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         ranked = zip(count(init_info["rank_offset"], self._engine_size), self._engines)
-        ray.get([engine.join_transfer.remote({**init_info, "rank_offset": rank}) for rank, engine in ranked])
+        self._wait([engine.join_transfer.remote({**init_info, "rank_offset": rank}) for rank, engine in ranked])
 
     def start_weight_update(self) -> None:
-        ray.get([engine.start_update.remote() for engine in self._engines])
+        self._wait([engine.start_update.remote(self.alarm) for engine in self._engines])
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        ray.get([engine.receive_update.remote(update_info) for engine in self._engines])
+        self._wait([engine.receive_update.remote(update_info) for engine in self._engines])
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        ray.get([engine.finish_update.remote(self.version) for engine in self._engines])
+        self.alarm.check()  # an aborted NCCL communicator skips its broadcasts without a word
+        self._wait([engine.finish_update.remote(self.version) for engine in self._engines])
+
+    def _wait(self, calls: list[Any]) -> None:
+        """One failure blocks the others, and our own broadcast, so the first must be seen at once."""
+        alarm = self.alarm
+        try:
+            while calls:
+                done, calls = ray.wait(calls)
+                ray.get(done)
+        except ray.exceptions.RayError as error:
+            alarm.ring(f"an engine failed: {str(error).strip().splitlines()[-1][:300]}")
+            raise
 
 
 class WeightSender:
     """Every rank builds one and makes the same calls. Rank 0 broadcasts; the others only help to gather."""
 
-    def __init__(
-        self, weights: RoundedWeights, engines: Sequence[Any], engine_size: int, transport: str, host: str, rank: int
-    ) -> None:
-        self._weights, self._engine_size = weights, engine_size
-        self._client = EngineClient(engines, engine_size)
-        with socket.create_server((host, 0)) as placeholder:  # vLLM insists on binding the port itself
-            port = placeholder.getsockname()[1]
-        members = 1 + len(engines) * engine_size
-        info = _INIT_INFO[transport](master_address=host, master_port=port, world_size=members, rank=rank)
-        self._transfer = WeightTransferTrainerFactory.trainer_init(info, client=self._client, source=weights)
+    def __init__(self, weights: RoundedWeights, engine_size: int, transport: str, host: str, rank: int) -> None:
+        self._weights, self._engine_size, self._transport = weights, engine_size, transport
+        self._host, self._rank = host, rank
+        self._transfer: Any = None
 
-    def send(self, version: int) -> None:
-        """The engines must be paused."""
-        self._client.version = version
-        self._transfer.send_weights()
+    def connect(self, engines: Sequence[Any], alarm: Alarm) -> dict[str, tuple[int, ...]]:
+        """Replaces the transfer group, whose members are fixed. Returns the shape of every tensor that it sends."""
+        if self._transfer:
+            self._transfer.shutdown()
+        self._client = EngineClient(engines, self._engine_size, alarm)
+        with socket.create_server((self._host, 0)) as placeholder:  # vLLM insists on binding the port itself
+            port = placeholder.getsockname()[1]
+        members = 1 + len(engines) * self._engine_size
+        info = _INIT_INFO[self._transport](
+            master_address=self._host, master_port=port, world_size=members, rank=self._rank
+        )
+        self._transfer = WeightTransferTrainerFactory.trainer_init(info, client=self._client, source=self._weights)
+        return {tensor.name: tensor.shape for tensor in self._weights.metadata}
+
+    def send(self, version: int, alarm: Alarm) -> None:
+        """The engines must be paused. After a failure, the ranks are still in step, and must connect again."""
+        self._client.version, self._client.alarm = version, alarm
+        with self._weights.one_pass(), alarm.aborting(self._transfer.model_update_group):
+            self._transfer.send_weights()
 
     def digests(self, stacks: list[tuple[list[str], int | None]]) -> list[list[str]]:
         """For each of an engine's processes, of each stack: its parts are split along this axis, or not at all."""

@@ -43,18 +43,18 @@ def observe():
             facts["tensors_before"] = await refusal(self.check_tensors(version))
         if version == 2:
             spanning = asyncio.gather(
-                fleet.call_all(fleet.engines, "generate", PROMPTS[0], SAMPLING, LONG_REPLY, 0, True)
+                fleet.call_all(fleet.engines.ready, "generate", PROMPTS[0], SAMPLING, LONG_REPLY, 0, True)
             )
             # Engines serve in order, so once a later, short request has ended, the long one has begun.
             await asyncio.sleep(0.05)
-            await fleet.call_all(fleet.engines, "generate", PROMPTS[1], SAMPLING, 4, 0, True)
+            await fleet.call_all(fleet.engines.ready, "generate", PROMPTS[1], SAMPLING, 4, 0, True)
         await real_sync(self, version)
         facts["gaps_after"] = await self.logprob_gaps(PROMPTS, SAMPLING)
         if version == 2:
             replies = [reply for reply, _ in (await spanning)[0]]
             scores = [(await fleet.call_all(fleet.ranks, "logprobs", [[Turn(PROMPTS[0], r)]]))[0] for r in replies]
             seen["spanning"] = list(zip(replies, scores, strict=True))
-        seen["last_probe"] = (await fleet.call(fleet.engines[0], "generate", PROMPTS[1], SAMPLING, 8, 0, True))[0]
+        seen["last_probe"] = (await fleet.call(fleet.engines.ready[0], "generate", PROMPTS[1], SAMPLING, 8, 0, True))[0]
         seen["syncs"].append(facts)
 
     async def next_batch(self):

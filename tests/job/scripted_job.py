@@ -69,16 +69,16 @@ def script():
             pass
 
     class NoWeightSync:
-        def __init__(self, fleet):
+        def __init__(self, config, fleet, spool):
             self._fleet = fleet
 
         async def sync(self, version):
-            await self._fleet.call_all(self._fleet.engines, "finish_update", version)
+            engines = self._fleet.engines.ready
+            await asyncio.gather(self._fleet.call_all(engines, "finish_update", version), return_exceptions=True)
+            self._fleet.serve(engines)
 
         async def probe(self, *_):
             return 0
-
-        connect = probe
 
     real_next_batch, gate = rollouts.Rollouts.next_batch, Path(os.environ["GATE"])
 

@@ -8,16 +8,14 @@ import signal
 import subprocess
 import sys
 
-import httpx
 import pytest
 
-from skyrl_core.rollout.environment import Failure, Outcome
-from skyrl_core.trajectory import Task
 from tests.support.jobs import ROOT, Family, read_lines, tiny_job, wait_until
 from tests.support.models import save_tiny_model
 
 pytestmark = pytest.mark.slow
 MAIN = [sys.executable, "-m", "entrypoints.main"]
+SCRIPTED = [sys.executable, "-m", "tests.job.scripted_job"]
 ENDLESS = ["trainer.epochs=1000", "trainer.max_steps=null", "generator.num_rollout_workers=1"]
 
 # Stands for a cluster that somebody else started. It prints what a driver needs in order to join.
@@ -102,16 +100,15 @@ def test_ctrl_c_on_a_terminal_leaves_a_checkpoint_and_no_process(tmp_path, start
     assert before == {path: path.stat().st_mtime_ns for path in (tmp_path / "run").rglob("[!.]*")}
 
 
-def test_on_a_joined_cluster_a_dead_engine_fails_the_run_by_name(tmp_path, tiny_llama, start):
-    """Llama takes vLLM's Transformers back end, and top_k=-1 the path without kept sets."""
+def test_on_a_joined_cluster_a_dead_engine_fails_the_run_by_name(tmp_path, tiny_qwen, start):
     cluster, cluster_family = start([sys.executable, "-c", CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    variables = os.environ | json.loads(cluster.stdout.readline())
-    overrides = tiny_job(tmp_path, tiny_llama, "generator.sampling_params.top_k=-1", "trainer.max_restarts=0", *ENDLESS)
-    job, _ = start([*MAIN, *overrides], env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    variables = os.environ | json.loads(cluster.stdout.readline()) | {"GATE": str(tmp_path)}
+    overrides = tiny_job(tmp_path, tiny_qwen, "trainer.max_restarts=0", *ENDLESS)
+    job, _ = start([*SCRIPTED, *overrides], env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     wait_until(lambda: job.poll() is not None or len(read_lines(tmp_path / "run/metrics.jsonl")) > 2)
     assert job.poll() is None, job.stdout.read()
 
-    (engine,) = [process for process, name in cluster_family.look().items() if name.startswith("ray::EngineActo")]
+    (engine,) = [process for process, name in cluster_family.look().items() if name.startswith("ray::Scripted")]
     engine.kill()
     output = job.communicate(timeout=120)[0]
 
@@ -119,7 +116,7 @@ def test_on_a_joined_cluster_a_dead_engine_fails_the_run_by_name(tmp_path, tiny_
     assert "Traceback" not in output
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["status"] == "failed" and "engine-0" in summary["reason"]
-    ours = ("VLLM", "ray::Rank", "ray::Worker", "bwrap")
+    ours = ("ray::Rank", "ray::Worker")
     wait_until(lambda: not any(name.startswith(ours) for name in cluster_family.look().values()), 30)
     assert "raylet" in cluster_family.alive().values()
     cluster.communicate(timeout=60)
@@ -140,30 +137,3 @@ def test_ctrl_c_twice_during_start_up_leaves_no_process(tmp_path, tiny_qwen, sta
     os.killpg(job.pid, signal.SIGINT)
     assert job.wait(60) in (130, -signal.SIGINT)
     wait_until(lambda: not family.alive(), 3)
-
-
-class AlwaysLate:
-    """An environment of a user's own, whose episodes all score zero without training a token."""
-
-    def __init__(self, config, run_dir):
-        pass
-
-    @staticmethod
-    def load_tasks(config, split):
-        return [Task(str(number), "") for number in range(5 if split == "train" else 0)]
-
-    async def run(self, task, name, api_base):
-        async with httpx.AsyncClient(timeout=60) as client:
-            await client.post(f"{api_base}/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
-        return Outcome(None, Failure(("AgentTimeoutError",), "late"))
-
-
-def test_a_run_that_cannot_learn_fails_and_says_why(tmp_path, tiny_qwen, start):
-    overrides = tiny_job(tmp_path, tiny_qwen, "environment_class=tests.job.test_endings:AlwaysLate", *ENDLESS)
-    job, _ = start([*MAIN, *overrides])
-    assert job.wait(300) == 1
-    reason = json.loads((tmp_path / "run/summary.json").read_text())["reason"]
-    assert "no update" in reason and "AgentTimeoutError (10)" in reason
-    metrics = read_lines(tmp_path / "run/metrics.jsonl")
-    assert [row["policy/updated"] for row in metrics] == [0] * 5
-    assert all(value is not None for row in metrics for value in row.values())

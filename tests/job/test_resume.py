@@ -20,7 +20,7 @@ class Run:
         self.gate.mkdir(parents=True)
         options = [
             f"trainer.fully_async.max_staleness_steps={staleness}",
-            "trainer={epochs:3,ckpt_interval:2,eval_interval:2}",
+            "trainer={epochs:3,ckpt_interval:2,eval_interval:2,eval_holds_training:true}",
             "trainer.policy.optimizer_config={scheduler:cosine,num_warmup_steps:2}",
             "generator.num_rollout_workers=1",
         ]
@@ -59,7 +59,7 @@ class Run:
         metrics = read_lines(self.path / "metrics.jsonl")
         return {
             "weights": (self.path / f"exports/global_step_{STEPS}/policy/model.safetensors").read_bytes(),
-            "groups": read_lines(self.path / "groups.jsonl"),
+            "groups": [group | {"name": None} for group in read_lines(self.path / "groups.jsonl")],
             "metrics": [
                 [row.get(key) for key in ("step", "policy/loss", "policy/lr", "eval/avg_reward")] for row in metrics
             ],

@@ -38,6 +38,7 @@ def job(tmp_path_factory, tiny_qwen):
         f"trainer.max_steps={STEPS}",
         "trainer.eval_interval=3",
         "trainer.eval_batch_size=2",
+        "trainer.eval_holds_training=true",
         "trainer.hf_save_interval=2",
         "trainer.max_prompt_length=7",
     )

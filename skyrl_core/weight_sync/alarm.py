@@ -1,0 +1,47 @@
+"""Aborts a weight transfer. NCCL has no timeout, and a process that is blocked in it takes no call."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skyrl_core.errors import ActorLostError
+
+_POLL_SEC = 0.5
+
+
+@dataclass(frozen=True)
+class Alarm:
+    file: str
+    """In the run's folder. Whoever sees the transfer fail creates it."""
+    seconds: float
+    """For a server that does not see the file. The driver's own deadline has passed by then."""
+
+    def ring(self, cause: str) -> None:
+        with suppress(OSError), open(self.file, "x", encoding="utf-8") as file:  # the first cause stays
+            file.write(cause)
+
+    def check(self) -> None:
+        with suppress(OSError):
+            raise ActorLostError(Path(self.file).read_text(encoding="utf-8") or "it was aborted")
+
+    @contextmanager
+    def aborting(self, communicator: Any) -> Iterator[None]:
+        """Destroys the communicator, if this process has one, when the alarm rings or the time is up."""
+        over, deadline = threading.Event(), time.monotonic() + self.seconds
+
+        def watch() -> None:
+            while communicator and not over.wait(_POLL_SEC):
+                if Path(self.file).exists() or time.monotonic() > deadline:
+                    return communicator.destroy()
+
+        thread = threading.Thread(target=watch, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()  # or the next connection could destroy the communicator a second time

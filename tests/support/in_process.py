@@ -1,0 +1,204 @@
+"""The real loop, fleet, workers and gateways on one event loop, with actors that a test can kill or freeze."""
+
+import asyncio
+import random
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import ray
+
+from skyrl_core.config.load import load_config
+from skyrl_core.errors import first_cause
+from skyrl_core.rollout.environment import Failure, Outcome
+from skyrl_core.rollout.phases import enter_phase
+from skyrl_core.tracking.progress import Progress
+from skyrl_core.tracking.run_folder import RunFolder
+from skyrl_core.training import fleet, pool, worker_actor
+from skyrl_core.training.layout import Node, plan_layout
+from skyrl_core.training.loop import TrainingLoop
+from skyrl_core.training.model_source import find_model
+from skyrl_core.training.resume import Start
+from skyrl_core.trajectory import Reply, Task
+from tests.support.jobs import read_lines
+
+CURRENT = SimpleNamespace(run=None)
+
+
+class Handle:
+    def __init__(self, target):
+        self.target, self.frozen, self._death = target, False, asyncio.Event()
+
+    def kill(self):
+        self._death.set()
+
+    def __getattr__(self, method):
+        return SimpleNamespace(remote=lambda *arguments: asyncio.create_task(self._call(method, arguments)))
+
+    async def _call(self, method, arguments):
+        async def answer():
+            result = None if self.frozen else await getattr(self.target, method)(*arguments)
+            return await asyncio.Event().wait() if self.frozen else result
+
+        if not self._death.is_set():
+            work, death = asyncio.create_task(answer()), asyncio.create_task(self._death.wait())
+            try:
+                await asyncio.wait([work, death], return_when=asyncio.FIRST_COMPLETED)
+                if work.done() and not work.cancelled() and not death.done():
+                    if error := work.exception():
+                        raise ray.exceptions.RayTaskError(method, "", error)
+                    return work.result()
+            finally:
+                if death.done():  # as in Ray, a call goes on when its caller stops waiting
+                    work.cancel()
+                death.cancel()
+        raise ray.exceptions.ActorDiedError
+
+
+class Engine:
+    """Fails a request that it would have to answer without whole, current weights."""
+
+    def __init__(self, *_):
+        self.version, self.served, self._running = None, 0, asyncio.Event()
+
+    async def generate(self, prompt_ids, sampling, max_tokens, seed, ignore_stop=False):
+        await CURRENT.run.reached("generate", self)
+        await self._running.wait()
+        assert self.version in (CURRENT.run.sent, CURRENT.run.sent - 1)
+        self.served += 1
+        ids = random.Random(seed).choices(range(64, 90), k=4)
+        return Reply(ids, [-1.0] * 4, [self.version] * 4, None, "length"), 0
+
+    async def pause(self):
+        self._running.clear()
+
+    async def resume(self):
+        self._running.set()
+
+    async def tensor_layout(self):
+        return {"weight": (["weight"], [1])}
+
+    async def digests(self, names):
+        return [[self.version]]
+
+    async def statistics(self):
+        return {}
+
+    async def ping(self):
+        return 0
+
+    start = close = leave_update = ping
+
+
+class Rank:
+    def __init__(self, *_):
+        self._busy = asyncio.Lock()
+
+    async def open_rendezvous(self):
+        return "", 0
+
+    async def ping(self, *_):
+        async with self._busy:
+            pass
+
+    start = export = ping
+
+    async def connect(self, engines, alarm):
+        self._engines = engines
+        CURRENT.run.groups_built += 1
+        return {"weight": (1,)}
+
+    async def send_weights(self, version, alarm):
+        """As with NCCL, a member that is gone blocks it until the alarm rings."""
+        async with self._busy:
+            CURRENT.run.sent = version
+            for engine in self._engines:
+                engine.target.version = None
+            await CURRENT.run.reached("send", version)
+            while any(engine.frozen or engine._death.is_set() for engine in self._engines):
+                alarm.check()
+                await asyncio.sleep(0.01)
+            for engine in self._engines:
+                engine.target.version = version
+
+    async def digests(self, stacks):
+        return [[CURRENT.run.sent]]
+
+    async def logprobs(self, branches):
+        return [-1.0 for branch in branches for _ in branch[0].reply.token_ids]
+
+    async def train(self, plans, lr, stop_file):
+        tokens = sum(episode.length for plan in plans for batch in plan for episode in batch)
+        return {"policy/updated": float(bool(tokens)), "policy/trained_tokens": tokens}
+
+
+class Questions:
+    def __init__(self, config, run_dir):
+        self._client = httpx.AsyncClient(timeout=None, verify=False)
+
+    async def run(self, task, name, api_base):
+        await CURRENT.run.reached("start", name)
+        chat = {"messages": [{"role": "user", "content": task.id}]}
+        (await self._client.post(f"{api_base}/chat/completions", json=chat)).raise_for_status()
+        enter_phase("verifying")
+        error = await CURRENT.run.reached("verify", name)
+        sample = int(name.split("-")[-2 - ("retry" in name)])
+        return Outcome(sample % 2, Failure((error,), "") if error else None)
+
+    async def discard(self, task, name):
+        CURRENT.run.discarded.append(name)
+
+    load_tasks = run
+
+
+class Run:
+    """`hooks[point]` is awaited when an actor reaches that point."""
+
+    def __init__(self, folder, model, monkeypatch):
+        self.path, self._model, CURRENT.run = folder / "run", model, self
+        self.hooks, self.actors, self.discarded = {}, defaultdict(list), []
+        self.sent = self.groups_built = 0
+        kinds = {fleet.EngineActor: Engine, fleet.RankActor: Rank}
+
+        def spawn(actors, kind, name, peers, arguments, options):
+            self.actors[name].append(handle := Handle(kinds.get(kind, kind)(*arguments, Path())))
+            actors.names[handle] = name
+            return handle
+
+        async def reserve(_, bundles, strategy):
+            return bundles
+
+        monkeypatch.setattr(fleet.Fleet, "spawn", spawn)
+        monkeypatch.setattr(fleet.Fleet, "_reserve", reserve)
+        monkeypatch.setattr(fleet, "NodeAffinitySchedulingStrategy", lambda *_, **__: None)
+        monkeypatch.setattr(pool, "_PING_INTERVAL_SEC", 0.02)
+        monkeypatch.setattr(worker_actor.WorkerActor, "__init__", lambda *_: None)
+        monkeypatch.setattr(ray, "kill", Handle.kill)
+        monkeypatch.setattr(ray, "cancel", asyncio.Task.cancel)
+        monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=str))
+
+    async def reached(self, point, subject):
+        return await self.hooks[point](subject) if point in self.hooks else None
+
+    async def __call__(self, *overrides, tasks=8):
+        config = load_config(
+            [
+                f"experiments_dir={self.path.parent}",
+                f"environment_class={__name__}:Questions",
+                f"trainer.policy.model.path={self._model}",
+                "trainer={run_name:run,train_batch_size:2,ckpt_interval:0,eval_interval:0,eval_before_train:false}",
+                "generator={n_samples_per_prompt:6,num_inference_engines:2,model_dtype:float32}",
+                *overrides,
+            ]
+        )
+        model, folder = find_model(config), RunFolder(config)
+        folder.create()
+        actors = fleet.Fleet(config, model, plan_layout(config, [Node(2, 0, 2**36)], model), folder.path)
+        train, val = [Task(f"t{number}", "") for number in range(tasks)], [Task("v", "")]
+        try:
+            await TrainingLoop(config, model, actors, train, val, folder, Progress("INFO"), Start("", "")).run()
+        except Exception as error:
+            raise first_cause(error) from None
+        finally:
+            self.metrics, self.groups = (read_lines(self.path / f"{name}.jsonl") for name in ("metrics", "groups"))
