@@ -51,6 +51,7 @@ class Chaos:
     def _wait(self, condition):
         def is_true():
             assert self._job.poll() is None, f"the job ended:\n{self._log()[-2000:]}"
+            time.sleep(0.4)  # looking at every process is not cheap
             self.families[-1].look()
             return condition()
 
