@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from skyrl_core.errors import UserError
+from skyrl_core.process import collect_less_often
 
 if TYPE_CHECKING:
     from skyrl_core.config.schema import Config
@@ -46,4 +47,5 @@ def run_command(manual: str | None, arguments: Sequence[str], work: Callable[["C
 def as_program(main: Callable[[Sequence[str]], int]) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGUSR1):  # until a run installs its own handlers
         signal.signal(number, signal.default_int_handler)
+    collect_less_often()
     sys.exit(main(sys.argv[1:]))

@@ -1,5 +1,6 @@
 """Set-up that every process of a run shares."""
 
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,11 @@ NO_PHONING_HOME = {
 def stop_phoning_home() -> dict[str, str]:
     """Call before importing those libraries. A value that the user has set stays. Returns the values in force."""
     return {name: os.environ.setdefault(name, value) for name, value in NO_PHONING_HOME.items()}
+
+
+def collect_less_often() -> None:
+    """At Python's default, a sixth of the time that vLLM takes to import goes into garbage collection."""
+    gc.set_threshold(50_000)
 
 
 def point_gloo_at(address: str) -> None:

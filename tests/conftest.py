@@ -4,9 +4,10 @@ import os
 import pytest
 from hypothesis import settings
 
-from skyrl_core.process import stop_phoning_home
+from skyrl_core.process import collect_less_often, stop_phoning_home
 
 stop_phoning_home()
+collect_less_often()
 os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.pop("RAY_ADDRESS", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from skyrl_core.errors import ActorLostError
 from skyrl_core.inference import cpu
-from skyrl_core.process import point_gloo_at, redirect_output
+from skyrl_core.process import collect_less_often, point_gloo_at, redirect_output
 from skyrl_core.trajectory import Reply, Sampling
 from skyrl_core.weight_sync.alarm import Alarm
 
@@ -56,6 +56,7 @@ class Engine:
         if log_file:
             redirect_output(log_file)
         point_gloo_at(host)
+        collect_less_often()
         # vLLM reads these on import. Forking a process that has Ray's threads in it can deadlock.
         os.environ.update(VLLM_HOST_IP=host, VLLM_WORKER_MULTIPROC_METHOD="spawn")
         if settings.device == "cpu":

@@ -13,7 +13,7 @@ import ray
 
 from skyrl_core.config.schema import Config
 from skyrl_core.config.trainer import Fsdp
-from skyrl_core.process import point_gloo_at, redirect_output
+from skyrl_core.process import collect_less_often, point_gloo_at, redirect_output
 from skyrl_core.rollout.spool import read_group
 from skyrl_core.training.batch import RankPlan
 from skyrl_core.training.layout import Layout
@@ -68,6 +68,7 @@ class RankActor:
 
     def __init__(self, config: Config, model: ModelSource, layout: Layout, rank: int, log_file: Path) -> None:
         redirect_output(log_file)
+        collect_less_often()
         self._config, self._model, self._layout, self._rank = config, model, layout, rank
         self._host = ray.util.get_node_ip_address()
         point_gloo_at(self._host)

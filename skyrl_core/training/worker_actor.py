@@ -13,7 +13,7 @@ import ray
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import ActorLostError
 from skyrl_core.gateway.template import ChatTemplate
-from skyrl_core.process import redirect_output
+from skyrl_core.process import collect_less_often, redirect_output
 from skyrl_core.rollout.phases import Activity
 from skyrl_core.rollout.worker import GroupRequest, RolloutWorker
 from skyrl_core.training.model_source import ModelSource
@@ -34,6 +34,7 @@ async def _generate(engine: Any, *arguments: Any) -> tuple[Reply, int]:
 class WorkerActor:
     def __init__(self, log_file: Path) -> None:
         redirect_output(log_file)
+        collect_less_often()
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True)
         # A trial takes several descriptors, and the usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

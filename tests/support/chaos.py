@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 from skyrl_core.scheduling.ledger import Ledger
 from tests.support.jobs import ROOT, Family, read_lines, tiny_job, wait_until
+from tests.support.tasks import write_task
 
 VICTIMS = {
     "engine": "ray::EngineActo",
@@ -28,12 +29,17 @@ class Chaos:
     def __init__(self, folder, model, rng, patience_sec, *overrides):
         self.path, self._gate, self._rng, self._patience = folder / "run", folder / "gate", rng, patience_sec
         self._gate.mkdir()
+        for number in range(TASKS):
+            write_task(folder / f"slow/task-{number}", "sleep 3; echo $((RANDOM % 2)) > /logs/verifier/reward.txt")
         options = [
+            f"data.train_data=[{folder}/slow]",
+            f"data.val_data=[{folder}/slow/task-0]",
+            "trainer.algorithm.advantage_estimator=grpo",
             f"trainer={{epochs:{EPOCHS},seed:{SEED},max_steps:null,ckpt_interval:2,eval_interval:3,max_restarts:99}}",
             f"trainer.timeouts={{ping_sec:{patience_sec},sync_sec:{patience_sec},learner_sec:{2 * patience_sec}}}",
             "trainer.watchdog.max_steps_without_signal=9999",
             "trainer.placement.policy_num_gpus_per_node=2",
-            "generator={num_inference_engines:2,n_samples_per_prompt:4,eval_n_samples_per_prompt:1}",
+            "generator={num_inference_engines:2,n_samples_per_prompt:2,eval_n_samples_per_prompt:1}",
             "terminal_bench_config.harbor.max_episodes=2",
         ]
         self._command = [sys.executable, "-m", "tests.job.gated_job", *tiny_job(folder, model, *options, *overrides)]

@@ -5,6 +5,8 @@ vLLM's scheduler, prefix cache, model code and weight updates all run unchanged.
 
 import os
 
+from skyrl_core.process import collect_less_often
+
 ENABLE_VARIABLE = "SKYRL_CORE_CPU_ENGINE"
 
 ENVIRONMENT = {
@@ -20,4 +22,7 @@ ENVIRONMENT = {
 
 def platform_name() -> str | None:
     """The entry point. It applies only in our own CPU engines, so that other uses of vLLM are left alone."""
-    return f"{__name__}.platform.TorchCpuPlatform" if os.environ.get(ENABLE_VARIABLE) == "1" else None
+    if os.environ.get(ENABLE_VARIABLE) != "1":
+        return None
+    collect_less_often()  # this is the first of our code to run in the model's process
+    return f"{__name__}.platform.TorchCpuPlatform"
