@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,10 +28,7 @@ _MOST_TEST_OUTPUT_BYTES = 2**20
 class TrialRunner:
     def __init__(self, config: Config, run_dir: Path) -> None:
         self._config, self._harbor = config, config.terminal_bench_config.harbor
-        self._run_dir = run_dir
-        # A shared folder gets a level for each run, because trial names repeat from run to run.
-        shared = config.terminal_bench_config.trials_dir
-        self._trials_dir = Path(shared) / run_dir.name if shared else run_dir / "trace_jobs"
+        self._run_dir, self._trials_dir = run_dir, config.terminal_bench_config.trials_folder(run_dir)
         # A filter on our handlers, and not a level on Harbor's logger, which would also empty each trial's own log.
         level = logging.getLevelNamesMapping()[self._harbor.log_level]
         for handler in logging.getLogger().handlers:
@@ -55,10 +53,25 @@ class TrialRunner:
         try:
             reward = self._reward(trial, shaped=self._harbor.enable_reward_shaping and not task.evaluation)
         except (RewardKeyError, SandboxError) as error:
-            return Outcome(None, Failure.of(error, infrastructure=True, permanent=True))
+            return Outcome(None, Failure.of(error, infrastructure=True, permanent=True), self._details(trial))
         if result.step_results:  # a step's timeout must not hide that we broke a later one
             failures.sort(key=lambda failure: not failure.infrastructure)
-        return Outcome(reward, failures[0] if failures else None)
+        return Outcome(reward, failures[0] if failures else None, self._details(trial))
+
+    def _details(self, trial: Any) -> dict[str, str]:
+        """The columns of Harbor's trace export that only the trial knows."""
+        result, paths = trial.result, trial.paths
+        details = {"agent": self._harbor.name, "date": result.started_at.isoformat()}
+        with suppress(OSError, ValueError):  # a trace is no reason to lose the episode
+            steps = [step.step_name for step in result.step_results or []]
+            folders = [paths.step_verifier_dir(step) for step in steps] or [paths.verifier_dir]
+            details["verifier_output"] = "".join(_tail(folder / paths.test_stdout_path.name) for folder in folders)
+            details["instruction"] = "\n\n".join(map(trial.task.step_instruction, steps)) or trial.task.instruction
+        if result.exception_info:
+            details["result"] = result.exception_info.exception_type
+        elif result.verifier_result and "reward" in (rewards := result.verifier_result.rewards or {}):
+            details["result"] = str(float(rewards["reward"]))
+        return details
 
     def _watch(self, trial: Any) -> list[Failure]:
         """Harbor keeps only an exception's name. Names collide between libraries, and hide base classes."""

@@ -1,8 +1,18 @@
 """The `terminal_bench_config` settings, which recipe files call `terminal_bench`."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from skyrl_core.config.base import Fraction, LogLevel, Section, user_path
 from skyrl_core.trajectory import Treatment
@@ -10,6 +20,8 @@ from skyrl_core.trajectory import Treatment
 TestShaper = Literal["pass_ratio", "effective_pass_ratio", "original", "weighted", "threshold", "binary_partial"]
 TranscriptShaper = Literal["thinking_length", "format_quality", "command_quality"]
 Share = Annotated[float, Field(ge=0, le=1)]
+# Workers and later commands read it, and their working directory may be another.
+AbsolutePath = Annotated[str | None, AfterValidator(lambda path: path and str(user_path(path)))]
 EXTRA_BODY_TYPES = {"chat_template_kwargs": dict, "response_prefix": str, "max_tokens": int}
 
 
@@ -189,23 +201,36 @@ class ModelInfo(Section):
 
 class Archiving(Section):
     enabled: bool = False
+    """Pack finished trials and their transcripts during the run, to stay within inode quotas."""
     archive_every_steps: PositiveInt = 5
-    archive_dir: str | None = None
-    compression: str = "gz"
+    """After every this many steps, and when the job ends."""
+    archive_dir: AbsolutePath = None
+    """Where the trials' archives go, in a folder for each run; null for `archives/` beside the trials."""
+    compression: Literal["gz", "bz2", "xz", "none"] = "gz"
+    """Of those tar files."""
     delete_after_archive: bool = True
+    """Delete a trial's folder once it is in an archive."""
     min_trials_to_archive: PositiveInt = 1
+    """During the run, fewer wait for the next time."""
 
 
 class TraceUpload(Section):
     enabled: bool = False
-    repo_org: str | None = None
+    """When the job ends, turn the episodes into a dataset in `traces/`."""
+    repo_org: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")] | None = None
+    """Upload it to the Hub as `<repo_org>/<run_name>`; null to keep it on disk."""
+    private: bool = True
+    """Whether a new repository is private. While this is true, a public one is refused."""
     episodes: Literal["last", "all"] = "last"
-    dataset_type: str = "SFT"
+    """A row for each whole conversation, or one for each of its turns."""
+    dataset_type: Literal["SFT", "RL"] = "SFT"
+    """A label in the card and in the registration."""
     cleanup: bool = True
+    """Delete the folders and archives of the trials whose rows the Hub has confirmed."""
 
 
 class TerminalBench(Section):
-    trials_dir: str | None = None
+    trials_dir: AbsolutePath = None
     """Where Harbor writes its trials; null for `trace_jobs/` in the run's folder."""
     harbor: Harbor = Harbor()
     model_info: ModelInfo = ModelInfo()
@@ -213,8 +238,6 @@ class TerminalBench(Section):
     trace_upload: TraceUpload = TraceUpload()
     prm: HintModel = HintModel()
 
-    @field_validator("trials_dir")
-    @classmethod
-    def _absolute(cls, path: str | None) -> str | None:
-        """Workers read it, and their working directory may be another."""
-        return path and str(user_path(path))
+    def trials_folder(self, run_dir: Path) -> Path:
+        """A shared folder gets a level for each run, because trial names repeat from run to run."""
+        return Path(self.trials_dir) / run_dir.name if self.trials_dir else run_dir / "trace_jobs"
