@@ -1,14 +1,16 @@
 """Says what a config would do, and exits 0 if a run could start with it.
 
-usage: python -m entrypoints.check [check.level=config|tasks] [--cfg] [OVERRIDE ...]
+usage: python -m entrypoints.check [check.level=config|tasks|full] [--cfg] [OVERRIDE ...]
 
   check.level=config                     the default: needs no model, data, network or GPU
-  check.level=tasks                      also fetch and load every task and the model, and check the sandbox"""
+  check.level=tasks                      also load every task and the model, and try verifiers, prompts and paths
+  check.level=full                       also start the actors, sync, play an episode and take the largest step"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from entrypoints._command import as_program, run_command
+from skyrl_core.errors import UserError
 
 if TYPE_CHECKING:
     from skyrl_core.config.schema import Config
@@ -18,18 +20,33 @@ def _check(config: "Config") -> str:
     from skyrl_core.training.report import config_report
 
     print(config_report(config), flush=True)
-    if config.check.level == "tasks":
-        from skyrl_core.training.job import load_tasks
-        from skyrl_core.training.model_source import find_model
-        from skyrl_core.training.resume import checkpoint_needs
+    if config.check.level != "config":
+        _check_tasks(config)
+    if config.check.level == "full":
+        from skyrl_core.training.job import rehearse
 
-        train_tasks, val_tasks = load_tasks(config)
-        print(f"Tasks: {len(train_tasks)} for training, {len(val_tasks)} for validation")
-        model = find_model(config)
-        print(f"Model: {model.parameters:,} parameters, a window of {model.context_window} tokens")
-        print(*filter(None, checkpoint_needs(config, model)), sep="\n")
+        if (status := rehearse(config)) != "completed":
+            return status
     print(f"The {config.check.level} check passed.")
     return "completed"
+
+
+def _check_tasks(config: "Config") -> None:
+    from skyrl_core.training.job import load_tasks
+    from skyrl_core.training.model_source import find_model
+    from skyrl_core.training.preflight import find_problems
+    from skyrl_core.training.resume import checkpoint_needs
+
+    train_tasks, val_tasks = load_tasks(config)
+    print(f"Tasks: {len(train_tasks)} for training, {len(val_tasks)} for validation")
+    model = find_model(config)
+    print(f"Model: {model.parameters:,} parameters, a window of {model.context_window} tokens")
+    print(*filter(None, checkpoint_needs(config, model)), sep="\n", flush=True)
+    findings = find_problems(config, model, [*train_tasks, *val_tasks])
+    for finding in findings:
+        print(f"{'Problem' if finding.fatal else 'Warning'}: {finding.problem}\n  {finding.remedy}", flush=True)
+    if problems := sum(finding.fatal for finding in findings):
+        raise UserError(f"The tasks check found {problems} problem(s)")
 
 
 def main(arguments: Sequence[str]) -> int:

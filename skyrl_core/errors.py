@@ -1,5 +1,7 @@
 """The ways in which a run ends with a message instead of a traceback."""
 
+from dataclasses import dataclass
+
 
 class UserError(ValueError):
     """A mistake in the config, the data or the machine's set-up. The program exits with status 2."""
@@ -11,6 +13,15 @@ class RunError(RuntimeError):
 
 class ActorLostError(RunError):
     """A process died or hung. New ones may well get further."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Of `entrypoints.check`."""
+
+    problem: str
+    remedy: str
+    fatal: bool = True
 
 
 def first_cause(error: BaseException) -> BaseException:

@@ -80,6 +80,8 @@ class EpisodeSummary:
     retried: tuple[str, ...] = ()
     sampled_tokens: int = 0
     """Whether they are trained or not."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Its time in each phase."""
 
 
 @dataclass(frozen=True)
@@ -125,5 +127,3 @@ class GroupSummary:
     """None for an evaluation group, whose tokens are not kept."""
     name: str | None = None
     newest_version: int | None = None
-    seconds: dict[str, float] = field(default_factory=dict)
-    """Its episodes' time in each phase, summed."""

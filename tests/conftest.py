@@ -12,7 +12,15 @@ os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.pop("RAY_ADDRESS", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-SLOW_FILES = {"test_checkpoints", "test_loop", "test_recipes", "test_start_up", "test_tasks", "test_trials"}
+SLOW_FILES = {
+    "test_checkpoints",
+    "test_loop",
+    "test_planner",
+    "test_recipes",
+    "test_start_up",
+    "test_tasks",
+    "test_trials",
+}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,7 +11,9 @@ from skyrl_core.algorithms.estimates import estimate, pass_at, scores
 from skyrl_core.algorithms.losses import LossSettings, clipped_loss, k3_divergence
 from skyrl_core.algorithms.reductions import token_weights
 from skyrl_core.algorithms.schedules import learning_rate_share
-from skyrl_core.training.batch import PlannedEpisode, deal
+from skyrl_core.config.trainer import Trainer
+from skyrl_core.training.batch import PlannedEpisode, deal, plan_step
+from skyrl_core.trajectory import EpisodeSummary, GroupSummary
 
 
 @pytest.mark.parametrize(
@@ -61,16 +63,29 @@ def test_the_importance_weight_is_truncated_and_carries_no_gradient():
     assert logprobs.grad.tolist() == pytest.approx([-0.5, -1, -2, -2])
 
 
+def test_short_episodes_share_a_pass_within_the_token_budget():
+    episodes = [EpisodeSummary(n % 2, "passthrough", None, length, 1) for n, length in enumerate([90, 30, 30, 30, 10])]
+
+    def passes(**settings):
+        ((plan,),) = plan_step([GroupSummary(episodes, 0, "")], Trainer(**settings), 1, 100)
+        return [[episode.length for episode in batch] for batch in plan]
+
+    assert passes() == [[90], [30, 30, 30], [10]]
+    assert passes(micro_train_batch_size_per_gpu=9) == [[90, 30, 30, 30, 10]]
+    assert passes(micro_train_batch_size_per_gpu=9, max_micro_batch_tokens=180) == [[30, 30, 30, 10], [90]]
+
+
 @given(st.lists(st.integers(1, 1000), max_size=40), st.integers(1, 5), st.integers(1, 6))
 def test_every_episode_is_dealt_once_and_ranks_stay_in_step(lengths, ranks, size):
-    plans = deal([PlannedEpisode("", index, length, 1, 1, 1, 1) for index, length in enumerate(lengths)], ranks, size)
+    budget = size * max(lengths, default=0)
+    plans = deal([PlannedEpisode("", index, length, 1, 1, 1, 1) for index, length in enumerate(lengths)], ranks, budget)
     assert sorted(e.index for plan in plans for batch in plan for e in batch) == list(range(len(lengths)))
     assert len(plans) == ranks
     rounds = list(zip(*plans, strict=True))
-    counts = [len(batch) for batches in rounds for batch in batches] or [0]
-    assert max(counts) <= min(size, min(counts) + 1)
+    assert len(rounds) <= -(-len(lengths) // (ranks * size))
     tokens = [sum(e.length for e in batch) for batches in rounds for batch in batches]
     assert tokens == sorted(tokens, reverse=True)
+    assert not tokens or tokens[0] <= min(budget, sum(lengths) / len(tokens) + max(lengths))
     assert all(batch[-1].index - batch[0].index == len(batch) - 1 for plan in plans for batch in plan if batch)
 
 

@@ -18,6 +18,7 @@ trainer:
     max_staleness_steps: 1
   train_batch_size: 5
   micro_train_batch_size_per_gpu: 40
+  max_micro_batch_tokens: 4096
   gradient_checkpointing: false
   max_steps: 16
   eval_interval: 16

@@ -25,6 +25,10 @@ def first_block(reply: str) -> str | None:
     return next((command.replace("\r\n", "\n") for command in commands), None)
 
 
+def opening_messages(instruction: str) -> list[dict[str, str]]:
+    return [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": instruction.strip()}]
+
+
 class BashBlockAgent(BaseAgent):
     def __init__(self, *args: Any, api_base: str, max_turns: int, call_options: dict[str, Any], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -44,8 +48,7 @@ class BashBlockAgent(BaseAgent):
         """It has none. The base class would log an error for each trial without a network."""
 
     async def run(self, instruction: str, environment: BaseEnvironment, context: AgentContext) -> None:
-        shell, task = PersistentShell(environment), instruction.strip()
-        messages = [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": task}]
+        shell, messages = PersistentShell(environment), opening_messages(instruction)
         try:
             for _ in range(self._max_turns):
                 reply = await self._ask(messages, context)

@@ -1,5 +1,6 @@
 """The `Environment` whose episodes are Harbor trials."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from environments.terminal_bench.preflight import check_agent, check_sandbox
 from environments.terminal_bench.tasks import find_tasks
 from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
-from skyrl_core.errors import UserError
+from skyrl_core.errors import Finding, UserError
 from skyrl_core.rollout.environment import Outcome, Split
 from skyrl_core.trajectory import Task
 
@@ -36,6 +37,18 @@ class TerminalBench:
             check_agent(config)
             check_sandbox(config, tasks)
         return tasks
+
+    @staticmethod
+    def first_prompts(config: Config, tasks: Sequence[Task]) -> list[list[dict[str, str]]]:
+        from environments.terminal_bench.task_checks import first_prompts
+
+        return first_prompts(config, tasks)
+
+    @staticmethod
+    def check_verifiers(config: Config, tasks: Sequence[Task]) -> list[Finding]:
+        from environments.terminal_bench.task_checks import check_verifiers
+
+        return check_verifiers(config, tasks)
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:
         return await self._runner.run(task, name, api_base)

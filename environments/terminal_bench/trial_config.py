@@ -43,6 +43,8 @@ def trial_config(config: Config, task: Task, name: str, trials_dir: Path, api_ba
 
 def agent_config(config: Config, api_base: str, time_limit: float | None) -> AgentConfig:
     bench, harbor = config.terminal_bench_config, config.terminal_bench_config.harbor
+    if harbor.name in ("oracle", "nop"):  # which ask no model
+        return AgentConfig(name=harbor.name, override_timeout_sec=time_limit)
     # litellm's own limit of 600 s would resend a request that is only queued or held.
     call = {"timeout": config.trainer.timeouts.rollout_sec}
     options: dict[str, Any] = {"api_base": api_base, "max_turns": harbor.max_episodes}

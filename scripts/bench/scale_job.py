@@ -93,7 +93,7 @@ class NoWeightSync:
         await self._fleet.call_all(self._fleet.engines.ready, "finish_update", version)
         self._fleet.serve(self._fleet.engines.ready)
 
-    async def probe(self, *_):
+    async def compare(self, *_):
         return 0
 
 

@@ -9,6 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt, PrivateAttr
 
 from skyrl_core.config.base import Section
 from skyrl_core.config.generator import Generator
+from skyrl_core.config.plan import Plan
 from skyrl_core.config.terminal_bench import TerminalBench
 from skyrl_core.config.trainer import Trainer
 
@@ -39,8 +40,10 @@ class Rollout(Section):
 
 
 class Check(Section):
-    level: Literal["config", "tasks"] = "config"
+    level: Literal["config", "tasks", "full"] = "config"
     """How far `entrypoints.check` looks."""
+    sample: NonNegativeInt = 8
+    """Tasks whose verifiers it tries, with their solution and with doing nothing."""
 
 
 class Config(Section):
@@ -53,6 +56,7 @@ class Config(Section):
     data: Data = Data()
     terminal_bench_config: TerminalBench = TerminalBench()
     check: Check = Check()
+    plan: Plan = Plan()
     rollout: Rollout = Rollout()
     teacher: dict[str, Any] = {}
 

@@ -180,9 +180,11 @@ class Trainer(Section):
     update_epochs_per_batch: PositiveInt = 1
     """Passes over a step's mini-batches."""
     micro_train_batch_size_per_gpu: PositiveInt = 1
-    """Episodes packed into one forward and backward pass. It changes memory and speed, not the gradient."""
+    """A forward and backward pass takes as many tokens as this many of its mini-batch's longest episode."""
+    max_micro_batch_tokens: PositiveInt | None = None
+    """And no more than this, unless one episode is longer. Both change memory and speed, not the gradient."""
     micro_forward_batch_size_per_gpu: PositiveInt = 1
-    """The same for passes without a gradient: the reference's, and the policy's before several updates."""
+    """Episodes in a pass without a gradient: the reference's, and the policy's before several updates."""
     skip_zero_advantages: bool = True
     """Without a KL or entropy term, do not run episodes whose advantage is 0. The update is the same."""
     share_prefixes: bool = True

@@ -120,12 +120,11 @@ class RolloutWorker:
             await asyncio.to_thread(write_group, request.spool_file, Group(request.epoch, request.task.id, episodes))
         versions = {version for episode in episodes for turn in episode.turns for version in turn.reply.versions}
         return GroupSummary(
-            [episode.summary() for episode in episodes],
+            [replace(e.summary(), seconds=m.clock.seconds()) for e, m in zip(episodes, members, strict=True)],
             min(versions, default=None),
             str(request.spool_file) if request.spool_file else None,
             request.name,
             max(versions, default=None),
-            dict(Activity.of(member.clock for member in members).seconds),
         )
 
     async def _play(self, request: GroupRequest, members: list[_Member]) -> None:

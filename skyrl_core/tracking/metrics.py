@@ -34,8 +34,8 @@ def ending_metrics(kept: Sequence[GroupSummary], dropped: Sequence[GroupSummary]
     groups = [*kept, *dropped]
     episodes = [episode for group in groups for episode in group.episodes]
     metrics: dict[str, float] = dict(sum(map(error_counts, groups), Counter[str]()))
-    for group in groups:
-        for phase, seconds in group.seconds.items():
+    for episode in episodes:
+        for phase, seconds in episode.seconds.items():
             metrics[f"episodes/{phase}_sec"] = metrics.get(f"episodes/{phase}_sec", 0) + seconds / len(episodes)
     untrained = [e for group in kept for e in group.episodes if e.treatment != "passthrough"]
     untrained += [episode for group in dropped for episode in group.episodes]

@@ -192,6 +192,8 @@ class RunFolder:
             "rewards": [episode.reward for episode in episodes],
             "treatments": [episode.treatment for episode in episodes],
             "errors": [episode.error for episode in episodes],
+            "lengths": [episode.length for episode in episodes],
+            "seconds": [{phase: round(value, 3) for phase, value in e.seconds.items()} for e in episodes],
         }
         with (self.path / "groups.jsonl").open("ab") as file:
             file.write(_line(record))

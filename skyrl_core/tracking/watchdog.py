@@ -65,7 +65,7 @@ class Watchdog:
             )
         self._remember(metrics)
         trends = self._trends()
-        new, self._warned = trends.keys() - self._warned, set(trends)
+        new, self._warned = trends.keys() - self._warned, self._warned | set(trends)
         return [trends[name] for name in sorted(new)]
 
     def _remember(self, row: Mapping[str, float | None]) -> None:

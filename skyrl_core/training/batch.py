@@ -1,8 +1,9 @@
 """Plans a step from the groups' summaries alone. The ranks read the tokens themselves."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import batched, pairwise
+from itertools import batched
 
 from skyrl_core.algorithms.advantages import grpo, rloo_n
 from skyrl_core.algorithms.reductions import token_weights
@@ -35,8 +36,20 @@ def plan_step(groups: Sequence[GroupSummary], trainer: Trainer, ranks: int, wind
         if not every_episode_counts:
             # One always runs: AdamW's momentum moves the weights on a zero gradient too.
             episodes = [episode for episode in episodes if episode.advantage] or episodes[:1]
-        mini_batches.append(deal(episodes, ranks, trainer.micro_train_batch_size_per_gpu))
+        longest = max((episode.length for episode in episodes), default=0)
+        mini_batches.append(deal(episodes, ranks, _token_budget(trainer, longest)))
     return [list(plans) for plans in zip(*mini_batches, strict=True)]
+
+
+def _token_budget(trainer: Trainer, longest: int) -> int:
+    tokens = trainer.micro_train_batch_size_per_gpu * longest
+    return max(min(tokens, trainer.max_micro_batch_tokens or tokens), longest)
+
+
+def longest_micro_batch(trainer: Trainer, window: int) -> list[int]:
+    """The lengths of the episodes that would take the most memory."""
+    whole, rest = divmod(_token_budget(trainer, window), window)
+    return [window] * whole + [rest] * (rest > 1)
 
 
 def _advantages(group: GroupSummary, algorithm: Algorithm) -> list[float]:
@@ -69,15 +82,27 @@ def weigh_episodes(groups: Sequence[GroupSummary], algorithm: Algorithm, context
     ]
 
 
-def deal(episodes: Sequence[PlannedEpisode], ranks: int, micro_batch_size: int) -> list[RankPlan]:
-    """Gives every rank equally many micro-batches, some perhaps empty.
+def deal(episodes: Sequence[PlannedEpisode], ranks: int, budget: int) -> list[RankPlan]:
+    """Gives every rank equally many micro-batches, some perhaps empty, of at most `budget` tokens.
 
-    A group stays together where it can, for its shared prompt. Ranks wait for each other in every micro-batch, so
-    those of similar size run side by side.
+    Episodes keep their order, so a group stays together where it can, for its shared prompt. Ranks wait for each other
+    in every micro-batch, so the largest is made as small as it can be, and those of similar size run side by side.
     """
-    rounds = -(-len(episodes) // (ranks * micro_batch_size))
-    count = rounds * ranks
-    cuts = [len(episodes) * index // count for index in range(count + 1)] if count else []
-    batches = [list(episodes[start:end]) for start, end in pairwise(cuts)]
+    count = -(-len(_filled(episodes, budget)) // ranks) * ranks
+    least = bisect_left(range(budget), True, key=lambda size: len(_filled(episodes, size)) <= count)
+    batches = _filled(episodes, max([least, *(episode.length for episode in episodes)]))
     batches.sort(key=lambda batch: -sum(episode.length for episode in batch))
+    batches += [[] for _ in range(count - len(batches))]
     return [batches[rank::ranks] for rank in range(ranks)]
+
+
+def _filled(episodes: Sequence[PlannedEpisode], size: int) -> list[list[PlannedEpisode]]:
+    batches: list[list[PlannedEpisode]] = []
+    room = -1
+    for episode in episodes:
+        if episode.length > room:
+            batches.append([])
+            room = size
+        batches[-1].append(episode)
+        room -= episode.length
+    return batches

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Protocol
@@ -14,6 +15,7 @@ from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError, UserError, first_cause
 from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
 from skyrl_core.rollout.environment import environment_class
+from skyrl_core.tracking.checkpoints import Checkpoint
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder, Status
 from skyrl_core.training.layout import Layout, is_loopback, plan_layout
@@ -77,13 +79,9 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
             from skyrl_core.training.fleet import Fleet
             from skyrl_core.training.restarts import RestartingLoop
 
-            nodes = cluster_nodes([source.folder for source in (model, model.reference) if source])
-            layout = plan_layout(config, nodes, model, trains=trains)
-            folder.create(start.checkpoint if start else None)
-            if len(nodes) > 1:  # a folder of the same name on a node's own disk would pass for the shared one
-                cluster_nodes([str(marker) for marker in folder.markers])
-            progress.log_to(folder.logs)
-            logger.info("Run folder: %s", folder.path)
+            layout = _move_in(
+                config, model, folder, progress, trains=trains, checkpoint=start.checkpoint if start else None
+            )
             _announce(config, model, layout, len(train_tasks), len(val_tasks))
             new_fleet = partial(Fleet, config, model, layout, folder.path)
             work: _Work = (
@@ -98,6 +96,47 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
                     shutil.copytree(ray_logs, folder.logs / "ray", dirs_exist_ok=True)
         progress.conclude(status, reason, folder.path)
     return status
+
+
+def rehearse(config: Config) -> Status:
+    """In a folder of its own, which has the logs. It publishes and tracks nothing."""
+    if not config.generator.run_engines_locally:
+        _check_servers(config, trains=True)
+    config = _without_checkpoints(config)
+    config.trainer.run_name = f"check-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    with Progress(config.trainer.log_level) as progress:
+        folder, model, (tasks, _) = RunFolder(config), find_model(config), load_tasks(config)
+        with ray_cluster():
+            from skyrl_core.training.fleet import Fleet
+            from skyrl_core.training.rehearsal import Rehearsal
+
+            layout = _move_in(config, model, folder, progress, trains=True)
+            work = Rehearsal(config, model, Fleet(config, model, layout, folder.path), tasks[0], folder, progress)
+            status, reason = asyncio.run(_run_to_end(work))
+            folder.record_end(status, 0, reason)
+        if status != "completed":
+            logger.error("The full check %s: %s", "failed" if status == "failed" else "was interrupted", reason)
+    return status
+
+
+def _move_in(
+    config: Config,
+    model: ModelSource,
+    folder: RunFolder,
+    progress: Progress,
+    *,
+    trains: bool,
+    checkpoint: Checkpoint | None = None,
+) -> Layout:
+    """Makes the run's folder only once the layout is known to fit."""
+    nodes = cluster_nodes([source.folder for source in (model, model.reference) if source])
+    layout = plan_layout(config, nodes, model, trains=trains)
+    folder.create(checkpoint)
+    if len(nodes) > 1:  # a folder of the same name on a node's own disk would pass for the shared one
+        cluster_nodes([str(marker) for marker in folder.markers])
+    progress.log_to(folder.logs)
+    logger.info("Run folder: %s", folder.path)
+    return layout
 
 
 def _without_checkpoints(config: Config) -> Config:

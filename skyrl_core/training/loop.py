@@ -20,7 +20,7 @@ from skyrl_core.training.model_source import ModelSource
 from skyrl_core.training.resume import Start
 from skyrl_core.training.rollouts import Batch, Rollouts
 from skyrl_core.training.saving import Saver
-from skyrl_core.training.sync import PROBE_TEXTS, WeightSync
+from skyrl_core.training.sync import WeightSync
 from skyrl_core.training.validation import Validation
 from skyrl_core.trajectory import Task
 
@@ -57,19 +57,21 @@ class TrainingLoop:
             self.rollouts.restore(start.checkpoint, start.keeps_groups)
         self._stop_file = folder.spool / "stop"
         self.began_training = self._syncing = False
+        self._once: dict[str, float] = {}  # for the next step's metrics
         self._exported_step: int | None = None
         self._updating: asyncio.Task[dict[str, float] | None] | None = None
         self._last_save: asyncio.Task[None] | None = None
 
     async def run(self) -> str:
         """Supervises the loop: the first failure of any part cancels the rest. Returns why it ended."""
+        began = time.monotonic()
         try:
             await within(self._config, "startup_sec", "Start-up", self._start())
             async with asyncio.TaskGroup() as tasks:
                 watchers = [self.fleet.engines.keep(), self.fleet.workers.keep(), self.fleet.watch_ranks()]
                 background = [tasks.create_task(watcher) for watcher in watchers]
                 await self._prove_sync()
-                self.began_training = True
+                self.began_training, self._once = True, {"timing/startup": time.monotonic() - began}
                 helpers = [self._validation.run(), self.rollouts.run(), self._sync_newcomers(), self._explain_stalls()]
                 training = tasks.create_task(self._train())
                 background += map(tasks.create_task, helpers)
@@ -119,8 +121,7 @@ class TrainingLoop:
 
     async def _start(self) -> None:
         self._progress.phase = "starting the learner, engines and rollout workers"
-        tokenizer, _ = await asyncio.gather(asyncio.to_thread(self._model.tokenizer), self.fleet.start())
-        self._probe_prompts = [tokenizer.encode(text)[:16] for text in PROBE_TEXTS]
+        self._tokenizer, _ = await asyncio.gather(asyncio.to_thread(self._model.tokenizer), self.fleet.start())
         if self._resumed:
             await self.fleet.call_all(self.fleet.ranks, "load", self._resumed.folder / "learner")
 
@@ -128,9 +129,7 @@ class TrainingLoop:
         """Even where the engines have these weights already, this proves the path before any work depends on it."""
         self._progress.phase = "comparing the engines with the learner"
         await self.weights.sync(self.step)
-        dtype = "bfloat16" if self.fleet.layout.device == "cuda" else self.fleet.layout.engine_dtype
-        probing = self.weights.probe(self._probe_prompts, self._config.generator.sampling_params.sampling, dtype)
-        gap = await within(self._config, "sync_sec", "Comparing the engines with the learner", probing)
+        gap = await self.weights.compare(self._tokenizer)
         logger.info("Engines and learner agree: mean logprob gap %.2g", gap)
 
     async def _train(self) -> None:
@@ -215,6 +214,7 @@ class TrainingLoop:
             "async/groups_finished_while_training": self.rollouts.finished_groups - finished_before,
             "async/groups_dropped": self.rollouts.dropped_groups,
         }
+        metrics, self._once = metrics | self._once, {}
         self.step += 1
         for ticket in batch.tickets:
             self.rollouts.settle(ticket, step=self.step)

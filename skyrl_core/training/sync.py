@@ -23,7 +23,7 @@ _TENSORS_CHECKED = 8
 _PROBE_TOKENS = 16
 # On the mean absolute gap, by the coarser of the learner's and the engine's dtypes. docs/architecture.md has figures.
 PROBE_THRESHOLDS = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
-PROBE_TEXTS = (
+_PROBE_TEXTS = (
     "The lighthouse keeper opened the door and",
     "def merge(left, right):\n    ",
     "Three things to pack for a long walk:",
@@ -144,6 +144,13 @@ class WeightSync:
             theirs = [logprob for reply in replies for logprob in reply.logprobs]
             gaps.append([abs(a - b) for a, b in zip(ours, theirs, strict=True)])
         return gaps
+
+    async def compare(self, tokenizer: Any) -> float:
+        """The probe, on plain texts and with the run's own sampling."""
+        layout, prompts = self._fleet.layout, [tokenizer.encode(text)[:16] for text in _PROBE_TEXTS]
+        dtype = "bfloat16" if layout.device == "cuda" else layout.engine_dtype
+        probing = self.probe(prompts, self._config.generator.sampling_params.sampling, dtype)
+        return await within(self._config, "sync_sec", "Comparing the engines with the learner", probing)
 
     async def probe(self, prompts: list[list[int]], sampling: Sampling, dtype: str) -> float:
         """Stops the run if an engine disagrees with the learner. Returns the worst engine's mean gap."""

@@ -77,7 +77,7 @@ def script():
             await asyncio.gather(self._fleet.call_all(engines, "finish_update", version), return_exceptions=True)
             self._fleet.serve(engines)
 
-        async def probe(self, *_):
+        async def compare(self, *_):
             return 0
 
     real_next_batch, gate = rollouts.Rollouts.next_batch, Path(os.environ["GATE"])

@@ -59,7 +59,7 @@ class Run:
         metrics = read_lines(self.path / "metrics.jsonl")
         return {
             "weights": (self.path / f"exports/global_step_{STEPS}/policy/model.safetensors").read_bytes(),
-            "groups": [group | {"name": None} for group in read_lines(self.path / "groups.jsonl")],
+            "groups": [group | {"name": None, "seconds": None} for group in read_lines(self.path / "groups.jsonl")],
             "metrics": [
                 [row.get(key) for key in ("step", "policy/loss", "policy/lr", "eval/avg_reward")] for row in metrics
             ],

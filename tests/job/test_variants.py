@@ -106,6 +106,13 @@ async def test_training_against_a_running_server(tmp_path, tiny_qwen):
     assert [row["policy/updated"] for row in metrics] == [1, 1] and metrics[0]["policy/logprob_gap"] < 1e-4
 
 
+def test_the_full_check(tmp_path, tiny_qwen):
+    output = run("entrypoints.check", tiny_job(tmp_path, tiny_qwen, *SHORT, "check={level:full,sample:1}"))
+    for expected in ("Playing one episode", "of 2048 tokens", "4096 tokens on each rank", "The full check passed"):
+        assert expected in output
+    assert output.count("mean gap") == 2 and not (tmp_path / "run").exists()
+
+
 def test_evaluate(tmp_path, tiny_qwen):
     for name, verdict in (("easy", "echo 1"), ("hard", "echo 0"), ("harder", "echo 0"), ("unscored", "true")):
         write_task(tmp_path / "mine" / name, f"{verdict} > /logs/verifier/reward.txt")

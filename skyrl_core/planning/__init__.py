@@ -1,0 +1,1 @@
+"""Predicting a run before it takes any GPUs."""

@@ -1,0 +1,69 @@
+"""`entrypoints.check check.level=tasks`, with real sandboxes."""
+
+import pytest
+
+from entrypoints.check import main
+from tests.support.jobs import ROOT
+from tests.support.tasks import write_task
+
+pytestmark = pytest.mark.slow
+HONEST = "if [ -f /app/done ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt"
+TEMPLATE = "generator.engine_init_kwargs.custom_chat_template_chat_completion_path"
+DROPS_REASONING = (
+    "{# <think> #}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] | trim }}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+
+
+@pytest.fixture
+def check(tmp_path, tiny_qwen, capsys):
+    def run(tasks, *overrides):
+        for name, options in tasks.items():
+            folder = write_task(tmp_path / "tasks" / name, **{"verifier": HONEST} | options)
+            if name != "unsolved":
+                (folder / "solution").mkdir(exist_ok=True)
+                (folder / "solution/solve.sh").write_text("#!/bin/bash\ntouch /app/done\n")
+        paths = [f"experiments_dir={tmp_path / 'runs'}", f"data.train_data=[{tmp_path / 'tasks'}]", "trainer.epochs=5"]
+        status = main(["check.level=tasks", f"trainer.policy.model.path={tiny_qwen}", *paths, *overrides])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_sound_tasks_pass(check):
+    status, output = check({"good": {}}, f"{TEMPLATE}={ROOT / 'chat_templates/qwen3_thinking_acc.jinja2'}")
+    assert status == 0 and "The tasks check passed" in output and "Warning:" not in output
+
+
+def test_every_fault_is_named_with_its_remedy(check, tmp_path):
+    (tmp_path / "file").touch()
+    tasks = {
+        "good": {},
+        "never": {"verifier": "echo 'cannot download pytest'; echo 0 > /logs/verifier/reward.txt"},
+        "always": {"verifier": "echo 1 > /logs/verifier/reward.txt"},
+        "silent": {"verifier": "true"},
+        "long": {"instruction": "word " * 400},
+    }
+    status, output = check(tasks, f"trainer.ckpt_path={tmp_path / 'file/checkpoints'}")
+    assert status == 2 and "good:" not in output
+    for expected in (
+        "never: its own solution scores 0 ('cannot download pytest')",
+        "always: doing nothing scores 1",
+        "silent: doing nothing gets no reward after RewardFile",
+        "1 task(s) has more than 1023 tokens: long (",
+        "checkpoints cannot be written: Not a directory",
+        "Mend the verifier",
+    ):
+        assert expected in output
+
+
+def test_the_agents_own_prompt_counts(check):
+    terminus = "terminal_bench_config.harbor={name:terminus-2,record_terminal_session:false}"
+    status, output = check({"good": {}}, terminus, "check.sample=0")
+    assert status == 2 and "more than 1023 tokens: good (" in output
+
+
+def test_what_may_be_meant_is_only_a_warning(check, tmp_path):
+    (tmp_path / "template").write_text(DROPS_REASONING)
+    status, output = check({"unsolved": {}}, f"{TEMPLATE}={tmp_path / 'template'}")
+    assert status == 0 and "rewrites earlier replies" in output and "have no solution" in output
