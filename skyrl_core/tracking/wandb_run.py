@@ -62,9 +62,11 @@ class WandbRun:
         try:
             self._run = self._start(config, None)
         except (wandb.errors.UsageError, wandb.errors.CommError) as error:
-            say("warning", f"W&B is written offline, because: {error}")
             self._run = self._start(config, "offline")
-        if self._run.offline:
+            say("warning", f"W&B is written offline, because: {error}")
+        if self._run.disabled:
+            say("warning", "WANDB_MODE=disabled, so W&B gets nothing")
+        elif self._run.offline:
             command = shlex.join(["wandb", "sync", str(self._folder)]) + "/offline-run-*"
             say("info", f"W&B is offline. To upload it later: {command}")
         else:
@@ -148,4 +150,5 @@ class WandbRun:
         for evaluation in self._evaluations(rows):
             self._log(evaluation)
         self._run.finish(exit_code=int(failed))
-        self._remember(held=self._held)
+        if not self._run.disabled:
+            self._remember(held=self._held)
