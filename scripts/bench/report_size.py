@@ -2,7 +2,7 @@
 
 usage: .venv/bin/python scripts/bench/report_size.py FOLDER
 
-80 steps of 64 groups of 8 episodes, each of 100,000 characters of Python source. FOLDER needs 1 GB, and is used again.
+80 steps of 64 groups of 8 episodes, each of 100,000 characters of Python source. FOLDER needs 1.3 GB, and is used again.
 """
 
 import random

@@ -134,7 +134,7 @@ function shares(title, parts, format, colours = parts.map((_, index) => index)) 
 
 function time(run) {
   const bars = Object.entries(run.time).map(([title, parts]) => shares(title, parts, duration)).filter(Boolean);
-  return bars.length ? bars : h("p.soft", "No step has ended.");
+  return bars.length ? bars : h("p.soft", "Nothing has been timed.");
 }
 
 function errors(run) {
