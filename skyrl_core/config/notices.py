@@ -33,7 +33,6 @@ NEVER_ACT = {
         *under("trainer", "hf_hub_repo_id hf_hub_private hf_hub_revision enable_db_registration"),
         *under("terminal_bench_config", "archiving trace_upload"),
     ],
-    "metrics go to the console and metrics.jsonl": under("trainer", "project_name logger tracker_commit_each_step"),
     "engines are always asynchronous": under("generator", "async_engine batched"),
     "logprobs are always recorded": ["generator.sampling_params.logprobs"],
     "vLLM fuses the weights that it receives": ["generator.fuse_weights"],
@@ -116,6 +115,10 @@ def _in_training(config: Config, validates: bool) -> Idle:
         )
     if trainer.resume_mode != "from_path":
         yield "resume_mode is not from_path", ["trainer.resume_path"]
+    if "wandb" not in trainer.loggers:
+        yield "wandb is not in trainer.logger", ["trainer.project_name"]
+        if "tensorboard" not in trainer.loggers:
+            yield "trainer.logger names no tracker", ["trainer.tracker_commit_each_step"]
     if config.data.train_data:
         yield "data.train_data is given", ["data.generated_tasks"]
     if not validates:
@@ -178,7 +181,13 @@ def _in_trials(config: Config) -> Idle:
 
 
 def warnings(config: Config) -> list[str]:
-    return [*_token_limits(config), *_capacity(config), *_trials(config), *_error_lists(config)]
+    return [*_token_limits(config), *_capacity(config), *_trials(config), *_error_lists(config), *_loggers(config)]
+
+
+def _loggers(config: Config) -> Iterator[str]:
+    known = {"console", "tensorboard", "wandb"}
+    for name in sorted(set(config.trainer.loggers) - known):
+        yield f"trainer.logger={name} does nothing: there are {', '.join(sorted(known))}.{suggestion(name, known)}"
 
 
 def _token_limits(config: Config) -> Iterator[str]:

@@ -232,5 +232,12 @@ class Trainer(Section):
     hf_hub_revision: str = "main"
     enable_db_registration: bool = False
     project_name: str = "skyrl"
+    """The W&B project."""
     logger: str | list[str] = "console"
+    """`wandb`, `tensorboard` or a list of them. The console and `metrics.jsonl` are always on."""
     tracker_commit_each_step: bool = False
+    """Trackers get a step as soon as it ends, and not when the next one is recorded."""
+
+    @property
+    def loggers(self) -> list[str]:
+        return [self.logger] if isinstance(self.logger, str) else self.logger

@@ -14,10 +14,12 @@ from skyrl_core.config.notices import notices
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError, UserError, first_cause
 from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
+from skyrl_core.report.page import leave_report
 from skyrl_core.rollout.environment import environment_class
 from skyrl_core.tracking.checkpoints import Checkpoint
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder, Status
+from skyrl_core.tracking.trackers import tracking
 from skyrl_core.training.layout import Layout, is_loopback, plan_layout
 from skyrl_core.training.model_source import ModelSource, find_model, has_plain_head
 from skyrl_core.training.ray_cluster import cluster_nodes, ray_cluster
@@ -89,12 +91,14 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
                 if start
                 else Evaluation(config, new_fleet(), val_tasks, folder, progress)
             )
-            status, reason = asyncio.run(_run_to_end(work))
-            folder.record_end(status, work.step, reason)
+            with tracking(config.trainer.loggers, folder.path):
+                status, reason = asyncio.run(_run_to_end(work))
+                folder.record_end(status, work.step, reason)
             if status == "failed" and ray_logs:
                 with suppress(OSError):  # Ray may rotate a log as we copy it
                     shutil.copytree(ray_logs, folder.logs / "ray", dirs_exist_ok=True)
         progress.conclude(status, reason, folder.path)
+        leave_report(folder.path)
     return status
 
 
