@@ -27,7 +27,7 @@ SLOW_FILES = {
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or every collection walks torch's and litellm's objects
     for item in items:
-        if item.path.parent.name == "sandbox" or item.path.stem in SLOW_FILES:
+        if item.path.parent.name in ("sandbox", "publishing") or item.path.stem in SLOW_FILES:
             item.add_marker(pytest.mark.slow)
 
 

@@ -280,7 +280,7 @@ def test_two_replicas_of_two_shards_give_the_one_rank_gradient(results, tmp_path
         assert step == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_checkpoint_of_two_ranks_loads_on_one(tmp_path, tiny_qwen):
+def test_a_checkpoint_of_two_ranks_loads_on_one_and_their_export_in_transformers(tmp_path, tiny_qwen):
     for ranks in (2, 1):
         torch.multiprocessing.spawn(
             save_or_load, (ranks, tmp_path, tiny_qwen, plans(GROUPS, "token_mean", ranks, 2)), ranks
@@ -290,6 +290,13 @@ def test_a_checkpoint_of_two_ranks_loads_on_one(tmp_path, tiny_qwen):
         torch.testing.assert_close(loaded[name], saved[name], rtol=0, atol=0)
         assert loaded[name]["model.norm.weight.step"] == steps
     torch.testing.assert_close(saved["after stopping"], saved["before stopping"], rtol=0, atol=0)
+
+    def logprobs(folder):
+        tokens = sampled_tokens(AutoModelForCausalLM.from_pretrained(folder), awkward_groups(False)[0][0])
+        return [logits.log_softmax(0)[token].item() for logits, token, _, _ in tokens]
+
+    assert logprobs(tmp_path / "export") == pytest.approx(saved["logprobs"], abs=1e-4)
+    assert logprobs(tiny_qwen) != pytest.approx(saved["logprobs"], abs=0.1)
 
 
 def test_a_rank_loads_without_a_copy_of_the_whole_model(tmp_path):

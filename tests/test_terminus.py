@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 import tenacity
 from daytona.common.errors import DaytonaRateLimitError
+from fastapi.testclient import TestClient
 from harbor.llms.lite_llm import LiteLLM
 from harbor.trial.trial import Trial
+from harbor.viewer import create_app
 
 from environments.sandbox.environment import BubblewrapEnvironment
 from environments.terminal_bench.terminus import StrictParser
@@ -22,6 +24,7 @@ from skyrl_core.rollout.spool import read_group
 from skyrl_core.rollout.worker import GroupRequest, RolloutWorker
 from skyrl_core.training.batch import weigh_episodes
 from skyrl_core.trajectory import EpisodeSummary, GroupSummary, Task
+from skyrl_core.transcripts import Transcripts
 from tests.support.jobs import ROOT, read_lines
 from tests.support.models import tiny_tokenizer
 from tests.support.scripted import ScriptedEngine
@@ -157,6 +160,20 @@ async def test_endings(play, monkeypatch, name):
         sampled = [token for ids in replies for token in ids]
         assert trained_ids(episode) == sampled and len(episode.branches) == 1
         assert (planned[4].advantage, planned[4].token_weight) == (episode.reward - 0.25, 1 / (5 * len(sampled)))
+
+
+async def test_a_trial_is_in_its_transcript_and_in_harbors_viewer(play, tmp_path):
+    played = await play([ENDLESS, SOLVE, DONE], verifier=f"echo all is well; {CHECK}", instruction="Finish it.")
+    (episode,) = Transcripts(tmp_path).get("g").episodes
+    assert [(turn.parent, turn.cut) for turn in episode.turns] == [(None, True), (0, False), (1, False), (2, False)]
+    assert [turn.sampled for turn in episode.turns] == list(map(TOKENIZER.decode, played.engine.replies))
+    said = {"agent": "terminus-2", "instruction": "Finish it.", "result": "1.0", "verifier_output": "all is well\n"}
+    assert episode.details.items() > said.items()
+    viewer = TestClient(create_app(tmp_path, mode="jobs"))  # harbor view --jobs
+    assert "trace_jobs" in [job["name"] for job in viewer.get("/api/jobs").json()["items"]]
+    (trial,) = viewer.get("/api/jobs/trace_jobs/trials").json()["items"]
+    assert (trial["name"], trial["reward"]) == (episode.trial, 1)
+    assert viewer.get(f"/api/jobs/trace_jobs/trials/{episode.trial}/trajectory").json()["steps"]
 
 
 async def test_a_retry_has_a_fresh_record(play):

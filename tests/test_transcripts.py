@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from skyrl_core.config.saved import change_config
 from skyrl_core.errors import UserError
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.template import ChatTemplate
-from skyrl_core.trajectory import Reply
+from skyrl_core.rollout.transcribing import Played, Transcriber
+from skyrl_core.trajectory import Episode, Reply, Task
 from skyrl_core.transcripts import EpisodeTranscript, GroupTranscript, Transcripts
 
 
@@ -94,3 +96,16 @@ def test_damage_is_named_and_skipped_and_a_later_format_is_refused(tokenizer, tm
     file.write_bytes(gzip.compress(b'{"format_version": 2, "group": 0}'))
     with pytest.raises(UserError, match="format version 2"):
         store.get("a")
+
+
+async def test_a_worker_removes_its_secrets_and_outlives_a_failure_to_write(tokenizer, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SOME_API_KEY", "only-on-this-node")
+    config = change_config({}, ["terminal_bench_config.harbor.environment_kwargs={env:{DB_PASSWORD:in-the-config}}"])
+    _, record = played(tokenizer, ([user("only-on-this-node")], "in-the-config"))
+    attempt = Played("trial", record.chat, {"verifier_output": "in-the-config \udcff"})
+    group = ("train0", 0, Task("task", ""), [Episode(record.branches, 1.0)], [attempt])
+    await Transcriber(config, tmp_path).write(*group)
+    (episode,) = Transcripts(tmp_path).get("train0").episodes
+    assert repr(episode).count("<removed>") == 5 and episode.details == {"verifier_output": "<removed> ?"}
+    await Transcriber(config, tmp_path / "gone").write(*group)
+    assert "train0 could not be written" in caplog.text

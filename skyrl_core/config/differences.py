@@ -82,6 +82,23 @@ DIFFERENCES = [
         "the same loop at staleness 0, with both models resident",
         lambda config: config.trainer.placement.colocate_all,
     ),
+    Difference(
+        "`trace_upload`",
+        "a public dataset without cut turns; `cleanup` deletes every trial",
+        "private, with cut turns and a `validation` split; `cleanup` deletes what the Hub has confirmed",
+        lambda config: config.terminal_bench_config.trace_upload.enabled,
+    ),
+    Difference(
+        "`hf_hub_repo_id`",
+        "uploads when training ends; null means `laion/<job>`",
+        "uploads during training; null means no upload",
+    ),
+    Difference(
+        "Registered name without a Hub id",
+        "`<dataset>_<date>`",
+        "`<run_name>_<date>`",
+        lambda config: config.trainer.enable_db_registration,
+    ),
     Difference("Unknown keys, missing data", "some only warn", "errors"),
     Difference(
         "Defaults",

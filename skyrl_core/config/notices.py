@@ -29,10 +29,6 @@ NEVER_ACT = {
         *for_both_models("fsdp_config.ep_comm_backend"),
         *under("terminal_bench_config", "prm harbor.prm"),
     ],
-    "nothing is uploaded, registered or archived": [
-        *under("trainer", "hf_hub_repo_id hf_hub_private hf_hub_revision enable_db_registration"),
-        *under("terminal_bench_config", "archiving trace_upload"),
-    ],
     "engines are always asynchronous": under("generator", "async_engine batched"),
     "logprobs are always recorded": ["generator.sampling_params.logprobs"],
     "vLLM fuses the weights that it receives": ["generator.fuse_weights"],
@@ -71,7 +67,7 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
     ]
     found: dict[str, list[str]] = {}
     rules = [*NEVER_ACT.items(), *_in_training(config, validates), *_in_engines(config, on_cpu), *_in_trials(config)]
-    for reason, prefixes in rules:
+    for reason, prefixes in [*rules, *_in_publishing(config)]:
         for key in [key for key in unexplained if any(is_under(key, prefix) for prefix in prefixes)]:
             found.setdefault(reason, []).append(key)
             unexplained.remove(key)
@@ -178,6 +174,19 @@ def _in_trials(config: Config) -> Idle:
     if not harbor.shapers & (set(get_args(TestShaper)) - {"original"}):
         unused.append("reward_parser reward_shaping_fallback")
     yield "no shaper in use reads it", under(HARBOR, " ".join(unused))
+
+
+def _in_publishing(config: Config) -> Idle:
+    bench, upload = config.terminal_bench_config, "terminal_bench_config.trace_upload"
+    if not config.trainer.hf_hub_repo_id:
+        yield "there is no hf_hub_repo_id, so no model is uploaded", under("trainer", "hf_hub_private hf_hub_revision")
+    if not bench.archiving.enabled:
+        names = "archive_every_steps archive_dir compression delete_after_archive min_trials_to_archive"
+        yield "archiving is off", under("terminal_bench_config.archiving", names)
+    if not bench.trace_upload.enabled:
+        yield "trace_upload is off", under(upload, "repo_org private episodes dataset_type cleanup")
+    elif not bench.trace_upload.repo_org:
+        yield "there is no repo_org, so traces stay on disk", under(upload, "private cleanup")
 
 
 def warnings(config: Config) -> list[str]:

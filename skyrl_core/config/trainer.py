@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from skyrl_core.config.base import Fraction, LogLevel, Section
+from skyrl_core.config.terminal_bench import AbsolutePath
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -146,6 +147,10 @@ class Timeouts(Section):
     """For one weight sync."""
     ping_sec: PositiveFloat = 300
     """For an engine or a rollout worker to show that it is alive, and for the ranks to leave an aborted sync."""
+    publish_sec: PositiveFloat = 3600
+    """For archiving, uploads and registration when the job ends. `entrypoints.publish` does what is left."""
+    publish_interrupted_sec: PositiveFloat = 20
+    """The same after a signal."""
 
 
 class RopeScaling(Section):
@@ -209,7 +214,7 @@ class Trainer(Section):
     """The most validation tasks that run at once. All of them are evaluated."""
     run_name: Annotated[str, Field(pattern=r"^[^/.][^/]*$")] | None = None
     """The run's folder under `experiments_dir`; null for a timestamp."""
-    export_path: str | None = None
+    export_path: AbsolutePath = None
     """Where exports go; null for `exports/` in the run's folder."""
     hf_save_interval: int = -1
     """Also export after every this many steps. The final model is always exported."""
@@ -227,10 +232,14 @@ class Trainer(Section):
     """How often a job replaces any one engine or rollout worker, restarts the learner, or repeats a weight sync."""
     resume_path: str | None = None
     """A `global_step_N` folder."""
-    hf_hub_repo_id: str | None = None
+    hf_hub_repo_id: Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]{1,96}$")] | None = None
+    """Upload exports to this `org/name` on the Hub, in the background; null for no upload."""
     hf_hub_private: bool = False
+    """Whether a new repository is private. While this is true, a public one is refused."""
     hf_hub_revision: str = "main"
+    """The branch, which is made if it is missing."""
     enable_db_registration: bool = False
+    """Write the completed run to the Supabase project in the file that the variable `KEYS` names."""
     project_name: str = "skyrl"
     """The W&B project."""
     logger: str | list[str] = "console"

@@ -1,13 +1,15 @@
-"""Writes a finished group's transcript. Training never depends on it."""
+"""Writes each finished group's transcript. Training never depends on it."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from skyrl_core.config.schema import Config
 from skyrl_core.gateway.chat_log import ChatLog
+from skyrl_core.redaction import Redactor
 from skyrl_core.trajectory import Episode, Task
 from skyrl_core.transcripts import EpisodeTranscript, GroupTranscript, Transcripts
 
@@ -23,26 +25,38 @@ class Played:
     details: dict[str, str]
 
 
-async def write_transcript(
-    run_dir: Path, name: str, epoch: int, task: Task, episodes: Sequence[Episode], attempts: Sequence[Played]
-) -> None:
-    def write() -> None:
-        transcribed = [
-            EpisodeTranscript(
-                played.trial,
-                episode.reward,
-                episode.treatment,
-                episode.error,
-                played.chat.transcript(),
-                episode.retried,
-                {str(key): str(value).encode(errors="replace").decode() for key, value in played.details.items()},
-            )
-            for episode, played in zip(episodes, attempts, strict=True)
-        ]
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        Transcripts(run_dir).write(GroupTranscript(name, epoch, task.id, task.evaluation, now, transcribed))
+class Transcriber:
+    def __init__(self, config: Config, run_dir: Path) -> None:
+        self._transcripts = Transcripts(run_dir)
+        # Here, because whoever publishes or reports the run later has another environment than the trials had.
+        self._redactor = Redactor(config.model_dump())
 
-    try:
-        await asyncio.to_thread(write)
-    except Exception:
-        logger.exception("The transcript of %s could not be written", name)
+    async def write(
+        self, name: str, epoch: int, task: Task, episodes: Sequence[Episode], attempts: Sequence[Played]
+    ) -> None:
+        def write() -> None:
+            transcribed = [self._episode(*pair) for pair in zip(episodes, attempts, strict=True)]
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            self._transcripts.write(GroupTranscript(name, epoch, task.id, task.evaluation, now, transcribed))
+
+        try:
+            await asyncio.to_thread(write)
+        except Exception:
+            logger.exception("The transcript of %s could not be written", name)
+
+    def _episode(self, episode: Episode, played: Played) -> EpisodeTranscript:
+        clean = self._redactor.without_known
+        turns = [
+            replace(
+                turn,
+                messages=[message | {"content": clean(message["content"])} for message in turn.messages],
+                reply=clean(turn.reply),
+                context=clean(turn.context),
+                sampled=clean(turn.sampled),
+            )
+            for turn in played.chat.transcript()
+        ]
+        details = {str(key): clean(str(text).encode(errors="replace").decode()) for key, text in played.details.items()}
+        return EpisodeTranscript(
+            played.trial, episode.reward, episode.treatment, episode.error, turns, episode.retried, details
+        )

@@ -20,7 +20,7 @@ from skyrl_core.rollout.leftovers import Leftovers
 from skyrl_core.rollout.phases import Activity, EpisodeClock, current_clock
 from skyrl_core.rollout.retries import retry_wait
 from skyrl_core.rollout.spool import write_group
-from skyrl_core.rollout.transcribing import Played, write_transcript
+from skyrl_core.rollout.transcribing import Played, Transcriber
 from skyrl_core.rollout.treatment import judge, judge_group
 from skyrl_core.trajectory import GROUP_DEADLINE, Episode, Group, GroupSummary, Task
 
@@ -72,7 +72,7 @@ class RolloutWorker:
     ) -> None:
         generator, bench, workers = config.generator, config.terminal_bench_config, config.rollout_workers
         self._rules, self._seed = bench.harbor, config.trainer.seed
-        self._run_dir = run_dir
+        self._transcriber = Transcriber(config, run_dir)
         self._deadline_sec, self._enough = config.trainer.fully_async.group_deadline_sec, config.episodes_at_deadline
         self._environment = environment_class(config)(config, run_dir)
         discard = getattr(self._environment, "discard", None)
@@ -115,7 +115,7 @@ class RolloutWorker:
             del self._clocks[request.name]
         judged, played = zip(*(member.result() for member in members), strict=True)
         episodes = judge_group(list(judged), self._rules)
-        await write_transcript(self._run_dir, request.name, request.epoch, request.task, episodes, played)
+        await self._transcriber.write(request.name, request.epoch, request.task, episodes, played)
         if request.spool_file:
             await asyncio.to_thread(write_group, request.spool_file, Group(request.epoch, request.task.id, episodes))
         versions = {version for episode in episodes for turn in episode.turns for version in turn.reply.versions}

@@ -14,6 +14,7 @@ from skyrl_core.config.notices import notices
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError, UserError, first_cause
 from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
+from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.report.page import leave_report
 from skyrl_core.rollout.environment import environment_class
 from skyrl_core.tracking.checkpoints import Checkpoint
@@ -85,9 +86,10 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
                 config, model, folder, progress, trains=trains, checkpoint=start.checkpoint if start else None
             )
             _announce(config, model, layout, len(train_tasks), len(val_tasks))
+            publisher = Publisher(config, folder.path)
             new_fleet = partial(Fleet, config, model, layout, folder.path)
             work: _Work = (
-                RestartingLoop(config, model, new_fleet, train_tasks, val_tasks, folder, progress, start)
+                RestartingLoop(config, model, new_fleet, train_tasks, val_tasks, folder, progress, start, publisher)
                 if start
                 else Evaluation(config, new_fleet(), val_tasks, folder, progress)
             )
@@ -99,6 +101,7 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
                     shutil.copytree(ray_logs, folder.logs / "ray", dirs_exist_ok=True)
         progress.conclude(status, reason, folder.path)
         leave_report(folder.path)
+        publisher.finish(status)
     return status
 
 

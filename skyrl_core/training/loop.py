@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from skyrl_core.algorithms.schedules import learning_rate_share
 from skyrl_core.config.schema import Config
+from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.rollout.phases import Activity
 from skyrl_core.tracking.metrics import engine_metrics, reward_metrics, staleness_metrics
 from skyrl_core.tracking.progress import Progress
@@ -42,9 +43,10 @@ class TrainingLoop:
         folder: RunFolder,
         progress: Progress,
         start: Start,
+        publisher: Publisher,
     ) -> None:
         self._config, self._model, self.fleet = config, model, fleet
-        self._folder, self._progress = folder, progress
+        self._folder, self._progress, self._publisher = folder, progress, publisher
         self.weights = WeightSync(config, fleet, folder.spool)
         dispatcher = Dispatcher(config, fleet, folder.earlier_starts)
         self.rollouts = Rollouts(config, dispatcher, folder, train_tasks)
@@ -154,6 +156,7 @@ class TrainingLoop:
                 assert metrics is not None, "only an interruption abandons a step"
                 metrics |= await self._sync() | {"timing/step": time.monotonic() - began}
                 self._record(self.step, metrics)
+                self._publisher.stepped(self.step)
                 whole_run = self.step if ledger.exhausted else None
                 for warning in self.rollouts.watchdog.see_step(metrics, whole_run=whole_run):
                     logger.warning(warning)
@@ -271,3 +274,4 @@ class TrainingLoop:
                 exporting = self.fleet.call_all(self.fleet.ranks, "export", folder)
                 await within(self._config, "learner_sec", "The export", exporting)
             self._progress.exported, self._exported_step = folder, self.step
+            self._publisher.exported()

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import ActorLostError, RunError, first_cause
+from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training.fleet import Fleet
@@ -29,9 +30,10 @@ class RestartingLoop:
         folder: RunFolder,
         progress: Progress,
         start: Start,
+        publisher: Publisher,
     ) -> None:
         def new_loop(start: Start) -> TrainingLoop:
-            return TrainingLoop(config, model, new_fleet(), train_tasks, val_tasks, folder, progress, start)
+            return TrainingLoop(config, model, new_fleet(), train_tasks, val_tasks, folder, progress, start, publisher)
 
         self._new_loop, self._folder, self._start = new_loop, folder, start
         self._most = config.trainer.max_restarts if config.trainer.ckpt_interval > 0 else 0

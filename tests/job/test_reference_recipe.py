@@ -1,12 +1,15 @@
 """The 56-GPU recipe file, trained for two steps on a CPU with terminus-2 and real vLLM."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 from types import SimpleNamespace
 
 import httpx
+import pyarrow.parquet as pq
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -20,6 +23,7 @@ from skyrl_core.config.notices import idle_keys
 from tests.support.jobs import ROOT, read_lines, wait_until
 from tests.support.models import save_tiny_model
 from tests.support.recipes import REFERENCE, flatten, needs_recipes, schema_key
+from tests.support.servers import TOKEN, Hub, Supabase
 from tests.support.tasks import write_task
 
 pytestmark = [pytest.mark.slow, needs_recipes]
@@ -38,7 +42,13 @@ retry_wait(failure, 1, rules, random.Random())
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def servers():
+    with Hub() as hub, Supabase() as database:
+        yield hub, database
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, servers):
     folder = tmp_path_factory.mktemp("reference")
     model = save_tiny_model(folder / "model", "qwen3", max_position_embeddings=32768)
     for name in "ab":
@@ -59,9 +69,15 @@ def job(tmp_path_factory):
         "generator.sampling_params.max_generate_length=16",
         f"{HARBOR}.max_episodes=2",
         "terminal_bench_config.trace_upload.repo_org=nobody",
+        "terminal_bench_config.archiving={enabled:true,archive_every_steps:1,archive_dir:cold}",
+        "trainer.hf_hub_repo_id=nobody/tuned",
+        "trainer.hf_save_interval=1",
+        "trainer.enable_db_registration=true",
     ]
     tracing = {"PYTHONPATH": f"{ROOT / 'tests/support/tracing'}:{ROOT}", "SETTINGS_READ": str(folder / "read")}
-    options = {"cwd": folder, "env": os.environ | tracing, "text": True}
+    (folder / "keys").write_text(f"SUPABASE_URL={servers[1].url}\nSUPABASE_SERVICE_ROLE_KEY={TOKEN}")
+    publishing = servers[0].variables | {"HF_HOME": str(folder / "hf"), "KEYS": "keys"}
+    options = {"cwd": folder, "env": os.environ | tracing | publishing, "text": True}
     subprocess.run([sys.executable, "-c", AN_ERROR, *overrides], check=True, **options)
     with subprocess.Popen(
         [sys.executable, "-m", "entrypoints.main", *overrides], stdout=subprocess.PIPE, **options
@@ -99,8 +115,30 @@ def test_two_steps_change_the_weights(job):
         AutoTokenizer.from_pretrained(export).chat_template
         == (ROOT / "chat_templates/qwen3_thinking_acc.jinja2").read_text()
     )
-    results = [json.loads(path.read_text()) for path in job.run.glob("trace_jobs/*/result.json")]
+
+
+def test_trials_are_archived_and_the_run_is_published(job, servers):
+    hub, database = servers
+    archives, results = list(job.run.parents[1].glob("cold/*/*.tar.gz")), []
+    for path in archives:
+        with tarfile.open(path) as tar:
+            results += [json.load(tar.extractfile(file)) for file in tar if file.name.endswith("/result.json")]
     assert [result["agent_info"]["name"] for result in results] == ["terminus-2"] * 24
+    assert not list(job.run.glob("trace_jobs/*")) and "not finished" not in job.output
+
+    files = hub.repos[f"datasets/nobody/{job.run.name}"].files
+    rows = [row for name in files if "parquet" in name for row in pq.read_table(io.BytesIO(files[name])).to_pylist()]
+    verdicts = {result["trial_name"]: str(result["verifier_result"]["rewards"]["reward"]) for result in results}
+    assert sorted((row["trial_name"], row["result"]) for row in rows) == sorted(verdicts.items())
+    for line in read_lines(job.run / "groups.jsonl"):
+        group = [(row["step"], row["reward"]) for row in rows if row["group"] == line["name"]]
+        assert group == [(line["step"], reward) for reward in line["rewards"]]
+    assert any(row["cut_turns"] for row in rows)
+    assert all(row["instruction"].strip() in row["conversations"][0]["content"] for row in rows)
+
+    export = job.run / "exports/global_step_2/policy"
+    assert hub.repos["models/nobody/tuned"].files.items() > {p.name: p.read_bytes() for p in export.iterdir()}.items()
+    assert database.tables["models"][-1]["weights_location"] == f"{hub.url}/nobody/tuned"
 
 
 def test_the_endpoint_and_the_engine_statistics(job):

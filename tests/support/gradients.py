@@ -168,6 +168,8 @@ def save_or_load(rank, ranks, folder, model_dir, plans):
             step(lambda: rank == 1 and next(calls) == 2)
         found["after stopping"] = _state(learner)
         assert all(weight.grad is None for weight in learner.model.parameters())
+        found["logprobs"] = learner.logprobs([Sample(awkward_groups(False)[0][0].branches, 0, 0)])
+        learner.export(folder / "export")
     if rank == 0:
         torch.save(found, folder / f"found{ranks}")
     if ranks == 1:

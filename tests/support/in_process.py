@@ -11,6 +11,7 @@ import ray
 
 from skyrl_core.config.load import load_config
 from skyrl_core.errors import first_cause
+from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.rollout.environment import Failure, Outcome
 from skyrl_core.rollout.phases import enter_phase
 from skyrl_core.tracking.progress import Progress
@@ -197,7 +198,8 @@ class Run:
         actors = fleet.Fleet(config, model, plan_layout(config, [Node(2, 0, 2**36)], model), folder.path)
         train, val = [Task(f"t{number}", "") for number in range(tasks)], [Task("v", "")]
         try:
-            await TrainingLoop(config, model, actors, train, val, folder, Progress("INFO"), Start("", "")).run()
+            rest = Progress("INFO"), Start("", ""), Publisher(config, folder.path)
+            await TrainingLoop(config, model, actors, train, val, folder, *rest).run()
         except Exception as error:
             raise first_cause(error) from None
         finally:

@@ -1,0 +1,30 @@
+"""The process in which a job publishes: `RUN_FOLDER PART...`. Each line of its output is `[level, message]`."""
+
+import json
+import logging
+import os
+import sys
+import threading
+
+from skyrl_core.publishing.parts import publish
+from skyrl_core.publishing.run import Run
+
+
+class _ToTheJob(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(json.dumps([record.levelno, record.getMessage()]), flush=True)
+
+
+def _end_with_the_job() -> None:
+    """The job never writes to this pipe, so it ends only when the job does, however that ends."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_job, daemon=True).start()
+    os.nice(5)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("skyrl_core").setLevel(logging.DEBUG)
+    logging.getLogger("skyrl_core").addHandler(_ToTheJob(logging.INFO))
+    sys.exit(1 if publish(Run(sys.argv[1]), sys.argv[2:]) else 0)

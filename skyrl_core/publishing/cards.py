@@ -1,0 +1,64 @@
+"""The README of a dataset or a model on the Hub. It holds no local path, and no setting that could be secret."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from skyrl_core.publishing.run import Run, is_hub_id, public_name
+from skyrl_core.publishing.shards import Shard
+
+_TAGS = ["skyrl-core", "reinforcement-learning"]
+_COLUMNS = """
+A row is a conversation as the model sampled it, with its reasoning and with replies that were cut at the length limit
+(`cut_turns` counts them). `reward` is the one that training used, and null where `treatment` is `mask`. `step` is the
+training step, or null if the episode's group was not trained. `weight_versions` are the steps after which the weights
+that sampled it were taken. The `validation` split, if there is one, has the evaluation episodes.
+
+Known secrets and well-known kinds of credentials were replaced by `<removed>`.
+"""
+
+
+def dataset_card(run: Run, shards: Sequence[Shard]) -> str:
+    splits = sorted({shard.split for shard in shards})
+    files = [{"split": split, "path": f"data/{split}-*.parquet"} for split in splits]
+    facts = {f"Rows in {split}": sum(shard.rows for shard in shards if shard.split == split) for split in splits}
+    label = {"Type": run.config.terminal_bench_config.trace_upload.dataset_type}
+    header = {"tags": [*_TAGS, "agent-traces"], "configs": [{"config_name": "default", "data_files": files}]}
+    return _card(run, header, "Episodes from a reinforcement-learning run with skyrl-core.", label | facts) + _COLUMNS
+
+
+def model_card(run: Run, step: int) -> str:
+    trainer, base = run.config.trainer, run.base_model
+    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": _TAGS}
+    if is_hub_id(base):
+        header["base_model"] = base
+    facts: dict[str, Any] = {
+        "Step": step,
+        "Estimator": trainer.algorithm.advantage_estimator,
+        "Learning rate": trainer.policy.optimizer_config.lr,
+        "Batch": f"{trainer.train_batch_size} tasks x {run.config.generator.n_samples_per_prompt} episodes",
+    }
+    for key, label in (("reward/avg_raw_reward", "Training reward"), ("eval/avg_reward", "Validation reward")):
+        rows = [row for row in run.lines("metrics.jsonl") if row["step"] <= step and row.get(key) is not None]
+        facts |= {f"{label} at step {row['step']}": f"{row[key]:.3f}" for row in rows[:1] + rows[-1:]}
+    about = (
+        "Trained by reinforcement learning with skyrl-core. The weights are fp32, and the chat template is the run's."
+    )
+    return _card(run, header, about, facts)
+
+
+def _card(run: Run, header: dict[str, Any], about: str, facts: dict[str, Any]) -> str:
+    config = run.config
+    facts = {
+        "Run": run.name,
+        "Base model": public_name(run.base_model),
+        "Tasks": ", ".join(map(public_name, config.data.train_data)) or "generated",
+        **facts,
+    }
+    table = "".join(f"| {name} | {_as_code(value)} |\n" for name, value in facts.items())
+    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n{about}\n\n| | |\n|---|---|\n{table}"
+
+
+def _as_code(value: object) -> str:
+    return "`" + " ".join(str(value).replace("`", "'").replace("|", "\\|").split()) + "`"

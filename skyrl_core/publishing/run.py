@@ -1,0 +1,76 @@
+"""A run as publishing sees it: only its folder, so that the job and a later command do the same."""
+
+import fcntl
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from skyrl_core.config.base import user_path
+from skyrl_core.config.saved import change_config
+from skyrl_core.errors import RunError, UserError
+from skyrl_core.redaction import Redactor
+from skyrl_core.tracking.records import Record, read_config, read_json, read_lines
+
+
+def publish_command(run_dir: Path, *arguments: str) -> str:
+    return shlex.join([sys.executable, "-m", "entrypoints.publish", str(run_dir), *arguments])
+
+
+class Run:
+    def __init__(self, path: str | Path, overrides: Sequence[str] = (), *, gives_up_resuming: bool = False) -> None:
+        self.path, self.overrides = user_path(path), overrides
+        try:
+            self.config = change_config(read_config(self.path), overrides)
+            self._end = read_json(self.path / "summary.json")
+        except OSError as error:
+            raise UserError(str(error)) from None
+        self.name = self.config.trainer.run_name or self.path.name
+        self.status: str | None = self._end.get("status")
+        self.base_model = str(self.config.trainer.policy.model.path)
+        self.trials = self.config.terminal_bench_config.trials_folder(self.path)
+        self.may_go_on = self.status not in ("completed", "failed") and not gives_up_resuming
+
+    def lines(self, name: str) -> Iterator[Record]:
+        return filter(None, read_lines(self.path / name))
+
+    @property
+    def step(self) -> int:
+        return max((row["step"] for row in self.lines("metrics.jsonl")), default=self._end.get("step", 0))
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        from huggingface_hub import get_token
+
+        return Redactor({"config": self.config.model_dump(), "token": get_token()})
+
+    @contextmanager
+    def lock(self, name: str, *, wait: bool = False) -> Iterator[None]:
+        with (self.path / f".lock-{name}").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise RunError("another process is at it") from None
+            except OSError:  # the job has warned that this file system has no locks
+                pass
+            yield
+
+    def remove_trial(self, name: str) -> None:
+        """Renamed first, so that a kill leaves no half of a trial under its name."""
+        doomed = self.trials / ".removing"
+        if (self.trials / name).is_dir():
+            doomed.mkdir(exist_ok=True)
+            (self.trials / name).rename(doomed / name)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def public_name(source: str) -> str:
+    """A Hub id as it is. Of a local path, only the last part, since the rest describes someone's machine."""
+    return source if is_hub_id(source) else Path(source).name
+
+
+def is_hub_id(source: str) -> bool:
+    return source.count("/") == 1 and source[0] not in "/.~" and not Path(source).exists()

@@ -1,0 +1,107 @@
+"""Turns a run's transcripts into a dataset, sends it, and deletes the trials that the Hub has confirmed.
+
+Every group is in one shard. Each call adds the groups that are in none, and sends the shards that the Hub lacks.
+"""
+
+import hashlib
+import logging
+import re
+from itertools import batched
+
+from skyrl_core.errors import RunError, UserError
+from skyrl_core.files import write_atomically
+from skyrl_core.publishing.archives import remove_trials
+from skyrl_core.publishing.cards import dataset_card
+from skyrl_core.publishing.hub import CARD, HubRepo
+from skyrl_core.publishing.rows import rows_of
+from skyrl_core.publishing.run import Run, publish_command
+from skyrl_core.publishing.shards import Shard, Shards
+from skyrl_core.transcripts import Transcripts
+
+logger = logging.getLogger(__name__)
+
+# The Hub limits commits by the hour.
+SHARDS_A_COMMIT = 20
+_LONGEST_REPO_NAME = 96
+
+
+def traces_repo_id(run: Run) -> str | None:
+    """A run's name that the Hub would refuse gets a hash, so that two such runs cannot meet in one repository."""
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", run.name)
+    name = re.sub(r"--+|\.\.+|\.git$", "_", name)[:_LONGEST_REPO_NAME].strip("-.")
+    if name != run.name:
+        name = f"{name[: _LONGEST_REPO_NAME - 9]}_{hashlib.sha256(run.name.encode()).hexdigest()[:8]}"
+    organisation = run.config.terminal_bench_config.trace_upload.repo_org
+    return organisation and f"{organisation}/{name}"
+
+
+def publish_traces(run: Run) -> str | None:
+    """Returns the dataset's URL, if it is on the Hub."""
+    settings, shards = run.config.terminal_bench_config.trace_upload, Shards(run.path)
+    unsent = [shard for shard in shards.all if not shard.sent]
+    shards.forget([shard for shard in unsent if shard.episodes != settings.episodes or not shards.is_intact(shard)])
+    if any(shard.episodes != settings.episodes for shard in shards.all):
+        logger.warning(
+            "Traces: shards that were sent stay as they are; only new ones have episodes=%s", settings.episodes
+        )
+    if waiting := _build(run, shards):
+        command = publish_command(run.path, *run.overrides, "--final")
+        logger.info("Traces: %d group(s) wait for their step. If the run will not go on: %s", waiting, command)
+    repo_id = traces_repo_id(run)
+    if not repo_id or not shards.all:
+        logger.info("Traces: %d row(s) in %s", sum(shard.rows for shard in shards.all), shards.folder)
+        return None
+    try:
+        repo = HubRepo(repo_id, "dataset", private=settings.private)
+        changed = _send(run, shards, repo)
+    except (UserError, RunError) as error:
+        raise type(error)(f"{error}. The dataset is in {shards.folder}") from error
+    rows = sum(shard.rows for shard in shards.all)
+    logger.info("Traces: %d row(s) %s %s", rows, "at" if changed else "already at", repo.url)
+    if settings.cleanup:
+        # Those that are whole on disk have just been compared with the Hub's.
+        remove_trials(run, {trial for shard in shards.all if shards.is_intact(shard) for trial in shards.trials(shard)})
+    return repo.url
+
+
+def _build(run: Run, shards: Shards) -> int:
+    """Returns how many groups it has left out because a resumed run may yet train them, which gives their `step`."""
+    transcripts, done = Transcripts(run.path), {name for shard in shards.all for name in shard.groups}
+    # In the order of their numbers.
+    names = sorted(set(transcripts.names()) - done, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(12), name))
+    steps = {line.get("name"): line["step"] for line in run.lines("groups.jsonl") if line["reason"] != "run_ended"}
+    splits = {"train": list[str](), "validation": list[str]()}
+    for name in names:
+        if name.startswith("eval") or name in steps or not run.may_go_on:
+            splits["validation" if name.startswith("eval") else "train"].append(name)
+    for split, members in splits.items():
+        groups = ((group.name, rows_of(group, steps.get(group.name), run)) for group in transcripts.read(members))
+        shards.add(split, run.config.terminal_bench_config.trace_upload.episodes, groups)
+    card, file = dataset_card(run, shards.all).encode(), shards.folder / CARD
+    if not file.exists() or file.read_bytes() != card:
+        write_atomically(file, card)
+    return len(names) - sum(map(len, splits.values()))
+
+
+def _send(run: Run, shards: Shards, repo: HubRepo) -> bool:
+    held = repo.files()
+    if lost := [shard for shard in shards.all if shard.path not in held and not shards.is_intact(shard)]:
+        shards.forget(lost)
+        _build(run, shards)
+    ours = {shard.path for shard in shards.all}
+    if foreign := sorted(name for name in held if name.startswith("data/") and name not in ours):
+        raise UserError(
+            f"{repo.url} holds {foreign[0]}, which traces.json does not list, so it belongs to another run or rows "
+            "would be doubled. Delete that repository, or choose another trace_upload.repo_org or trainer.run_name"
+        )
+    changed, there = False, list[Shard]()
+    for batch in batched(shards.all, SHARDS_A_COMMIT):
+        if not all(shard.sent for shard in batch):
+            for shard in batch:
+                shard.sent = True
+            shards.save()
+        # The card must not name a split that has no file yet.
+        there = [shard for shard in shards.all if shard in there or shard in batch or shard.path in held]
+        files = {shard.path: shards.folder / shard.path for shard in batch if shards.is_intact(shard)}
+        changed |= repo.put(files, dataset_card(run, there), f"Add traces of {run.name}")
+    return changed
