@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from skyrl_core.config.base import is_under, leaves
 from skyrl_core.config.recipe_file import RecipeFile, read_recipe_file
+from skyrl_core.config.resolved import read_resolved
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import problems, unsupported
 from skyrl_core.errors import UserError
@@ -26,10 +27,18 @@ _ADDED_GROUPS = ("terminal_bench_config", "recipe", "recipe_file")
 
 
 def load_config(arguments: Sequence[str]) -> Config:
-    arguments, file = _take_recipe_file(arguments)
+    arguments, recipe_name = _take("rl_config", arguments)
+    arguments, resolved_name = _take("resolved_config", arguments)
+    if resolved_name is not None and recipe_name is not None:
+        raise UserError("resolved_config is a whole config, so it cannot be given with rl_config")
+    file = None if recipe_name is None else read_recipe_file(recipe_name)
     typed = {argument.lstrip("+").partition("=")[0] for argument in arguments if "." in argument.partition("=")[0]}
     try:
-        values = _compose(arguments, file)
+        if resolved_name is None:
+            values, written = _compose(arguments, file), file.keys if file else []
+        else:
+            values, written = read_resolved(resolved_name)
+            _override(values, arguments)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         cause = f": {error.__cause__}" if error.__cause__ else ""
         raise UserError(f"{error}{cause}".split("Config search path")[0].strip()) from None
@@ -49,16 +58,30 @@ def load_config(arguments: Sequence[str]) -> Config:
         ) from None
     if found := [*(file.problems if file else []), *problems(config)]:
         raise UserError("\n".join(found))
-    config._written_keys = frozenset(typed.union(file.keys if file else ()))
+    config._written_keys = frozenset(typed.union(written))
     return config
 
 
-def _take_recipe_file(arguments: Sequence[str]) -> tuple[list[str], RecipeFile | None]:
-    named = [argument for argument in arguments if argument.lstrip("+").startswith("rl_config=")]
+def _take(key: str, arguments: Sequence[str]) -> tuple[list[str], str | None]:
+    named = [argument for argument in arguments if argument.lstrip("+").startswith(f"{key}=")]
     if len(named) > 1:
-        raise UserError("rl_config is given twice; a run reads one recipe file")
-    file = read_recipe_file(named[0].partition("=")[2]) if named else None
-    return [argument for argument in arguments if argument not in named], file
+        raise UserError(f"{key} is given twice; a run reads one such file")
+    return [argument for argument in arguments if argument not in named], named[0].partition("=")[2] if named else None
+
+
+def _override(values: dict[str, Any], arguments: Sequence[str]) -> None:
+    """Without Hydra's composition, which would interpolate text that is already resolved."""
+    for argument in arguments:
+        key, equals, text = argument.lstrip("+").partition("=")
+        if not equals or key in _ADDED_GROUPS or "${" in text:
+            raise UserError(f"resolved_config takes only plain KEY=VALUE overrides, and not {argument!r}")
+        *sections, name = key.split(".")
+        section = values
+        for part in sections:
+            section = section.setdefault(part, {})
+            if not isinstance(section, dict):
+                raise UserError(f"Unknown key {key}.")
+        section[name] = OverridesParser.create().parse_override(f"{key}={_quoted_if_needed(key, text)}").value()
 
 
 def _other_problems(values: dict[str, Any], error: ValidationError) -> list[str]:
@@ -115,9 +138,10 @@ def _quoted_if_needed(key: str, value: str) -> str:
         try:
             OverridesParser.create().parse_override(f"key={value}")
         except HydraException:
-            if value[-1] != "]" or set(value) & set("'\""):
+            items = [item.strip() for item in value[1:-1].split(",")]
+            if value[-1] != "]" or any({item[:1], item[-1:]} & {"'", '"'} for item in items):
                 raise UserError(f"{key}={value} is not a list such as [a,b]") from None
-            return f"[{','.join(_quote(item.strip()) for item in value[1:-1].split(','))}]"
+            return f"[{','.join(map(_quote, items))}]"
         return value
     return _quote(value) if _is_text(key) and value[0] != "{" else value
 

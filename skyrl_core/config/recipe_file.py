@@ -35,7 +35,7 @@ class RecipeFile:
 
 def read_recipe_file(name: str) -> RecipeFile:
     name = name[1:-1] if name[:1] in ("'", '"') and name.endswith(name[0]) else name
-    values, problems = _parse(name), []
+    values, problems = read_yaml(name, "rl_config", "a recipe: it has no sections such as trainer:"), []
     entrypoint, groups = values.pop("entrypoint", None), values.pop("config_groups", None)
     if entrypoint not in (None, *_ENTRYPOINTS):
         problems.append(f"{name}: entrypoint={entrypoint} is not supported; use {' or '.join(_ENTRYPOINTS)}")
@@ -49,21 +49,22 @@ def read_recipe_file(name: str) -> RecipeFile:
     return RecipeFile(name, _for_merging(values, Config(), name, ""), keys, problems)
 
 
-def _parse(name: str) -> dict[str, Any]:
+def read_yaml(name: str, option: str, expected: str) -> dict[str, Any]:
+    """A mapping, from a file that a person saved and named in `option`."""
     try:
         with user_path(name).open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
-            raise UserError(f"{name} is larger than a recipe file's limit of 1 MiB")
+            raise UserError(f"{name} is larger than the limit of 1 MiB")
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
-            raise UserError(f"{name} is not a recipe: it has no sections such as trainer:")
+            raise UserError(f"{name} is not {expected}")
         _check_keys(root, name)
         text = text.replace("${terminal_bench.", "${terminal_bench_config.")
         values: Any = OmegaConf.to_container(OmegaConf.create(text))  # unlike PyYAML, it reads 8e-6 as a number
     except OSError as error:
-        raise UserError(f"rl_config={name} cannot be read: {error.strerror}") from None
+        raise UserError(f"{option}={name} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None

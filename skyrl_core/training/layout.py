@@ -47,6 +47,22 @@ def local_engine_gpus(config: Config) -> int:
     return engines * generator.inference_engine_tensor_parallel_size
 
 
+def smallest_node(config: Config) -> int:
+    """The GPUs that a node needs for its ranks, or for an engine."""
+    size = config.generator.inference_engine_tensor_parallel_size if local_engine_gpus(config) else 0
+    return max(config.trainer.placement.policy_num_gpus_per_node, size)
+
+
+def nodes_needed(config: Config, node_size: int) -> int:
+    """Engines take what the ranks leave of their nodes, and never span two."""
+    placement, size = config.trainer.placement, config.generator.inference_engine_tensor_parallel_size
+    if placement.colocate_all or not local_engine_gpus(config):
+        return placement.policy_num_nodes
+    beside_ranks = placement.policy_num_nodes * ((node_size - placement.policy_num_gpus_per_node) // size)
+    left = max(0, config.generator.num_inference_engines - beside_ranks)
+    return placement.policy_num_nodes + -(-left // (node_size // size))
+
+
 def describe_layout(config: Config) -> list[str]:
     """What the config asks of a cluster whose nodes are like the learner's."""
     placement, generator, ranks = config.trainer.placement, config.generator, config.learner_ranks
@@ -60,8 +76,8 @@ def describe_layout(config: Config) -> list[str]:
     if placement.colocate_all:
         _check_sharing(config)
         return [*lines, f"Total: {ranks} GPU(s), shared, on {placement.policy_num_nodes} node(s) of {per_node}"]
-    node_size = max(per_node, size) if engine_gpus else per_node
-    nodes = placement.policy_num_nodes + -(-engine_gpus // (node_size // size * size or 1))
+    node_size = smallest_node(config)
+    nodes = nodes_needed(config, node_size)
     if ranks == engine_gpus == 1:
         lines.append("On a machine with one GPU, the two share it")
     return [*lines, f"Total: {ranks} + {engine_gpus} = {ranks + engine_gpus} GPUs, on {nodes} node(s) of {node_size}"]

@@ -18,7 +18,7 @@ from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
 from skyrl_core.training.layout import Node
 
 # Only requests and summaries travel through Ray. Tokens go by file, and weights by broadcast.
-_OBJECT_STORE_BYTES = 512 * 2**20
+OBJECT_STORE_BYTES = 512 * 2**20
 _INSPECTION_SEC = 300
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR, "configure_logging": False}
 
@@ -83,51 +83,72 @@ def _joined(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-@contextmanager
-def _private() -> Iterator[Path]:
-    token = secrets.token_hex(32)
-    os.environ.update(
-        SPT_NOENV="1",  # setting a process's title would erase the environment that `_started_processes` reads
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # stay on loopback, and ask no public address for our own
-        RAY_AUTH_MODE="token",  # other users of this machine can reach loopback
-        RAY_AUTH_TOKEN=token,
-        RAY_enable_worker_prestart="0",
-    )
-    import ray
+def new_cluster_variables(*, loopback: bool) -> dict[str, str]:
+    """For every process of one new Ray cluster."""
+    return {
+        "SPT_NOENV": "1",  # setting a process's title would erase the environment that `started_processes` reads
+        # On loopback, Ray also asks no public address for our own.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",
+        "RAY_AUTH_MODE": "token",  # other users of a machine can reach even loopback
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_enable_worker_prestart": "0",
+    }
 
+
+@contextmanager
+def ray_folder() -> Iterator[str]:
+    """A node's private temporary folder. Give Ray one below it, since Ray opens its own to everyone."""
     # Ray's socket paths must fit into 107 bytes, which a scheduler's TMPDIR often does not allow.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 16 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="skyrl-", dir=parent, ignore_cleanup_errors=True) as folder:
         # A starting head asks cloud metadata addresses where it runs, unless it finds this file in its home.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        yield folder
+
+
+def folder_variables(folder: str) -> dict[str, str]:
+    """To start Ray with. vLLM's sockets need a short path too."""
+    return {"HOME": folder, "VLLM_RPC_BASE_PATH": os.environ.get("VLLM_RPC_BASE_PATH", folder)}
+
+
+@contextmanager
+def _private() -> Iterator[Path]:
+    os.environ.update(new_cluster_variables(loopback=True))
+    import ray
+
+    with ray_folder() as folder:
         try:
-            with patch.dict(os.environ, HOME=folder):
+            with patch.dict(os.environ, folder_variables(folder)):
                 ray.init(
                     address="local",
                     include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    _temp_dir=folder,
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    _temp_dir=f"{folder}/ray",
                     **_QUIET,
                 )
-            yield Path(folder, "session_latest", "logs")
+            yield Path(folder, "ray", "session_latest", "logs")
         finally:
             # An impatient second Ctrl-C must not cut this short.
             handlers = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
-            ours = _started_processes(token)
+            ours = started_processes("RAY_AUTH_TOKEN", os.environ["RAY_AUTH_TOKEN"])
             ray.shutdown()
-            for process in ours:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(ours, timeout=2)
+            kill_all(ours)
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
 
-def _started_processes(token: str) -> list[psutil.Process]:
-    """Our descendants, and those that are orphans by now, which only their inherited token gives away."""
+def kill_all(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=2)
+
+
+def started_processes(variable: str, mark: str) -> list[psutil.Process]:
+    """Our descendants, and those that are orphans by now, which only an inherited variable gives away."""
     found = psutil.Process().children(recursive=True)
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.pid != os.getpid() and process.environ().get("RAY_AUTH_TOKEN") == token:
+            if process.pid != os.getpid() and process.environ().get(variable) == mark:
                 found.append(process)
     return found

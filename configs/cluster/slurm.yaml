@@ -1,0 +1,12 @@
+# Any SLURM cluster whose nodes reach the internet. docs/clusters.md explains the keys.
+# Put your own values into slurm.local.yaml, which git ignores, or give them as cluster.KEY=VALUE.
+account: null
+partition: null
+time_limit: "12:00:00"
+gpus_per_node: null  # as many as trainer.placement.policy_num_gpus_per_node
+gpu_directive: --gres=gpu:{gpus}
+cpus_per_node: null  # whole nodes
+directives: []  # such as --mem=0 or --exclude=node7
+modules: []
+environment: {}
+network_interface: null  # the one that the node's host name points to

@@ -1,0 +1,162 @@
+"""Checks a config, and queues it on SLURM or deploys it to Kubernetes. See docs/clusters.md."""
+
+import argparse
+import os
+import shlex
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from entrypoints._command import as_program
+from skyrl_core.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from skyrl_core.cluster.job import Job
+    from skyrl_core.cluster.profile import Slurm
+    from skyrl_core.config.schema import Config
+
+_KEYS = {
+    "rl_config": "rl_config",
+    "model_path": "trainer.policy.model.path",
+    "train_data": "data.train_data",
+    "val_data": "data.val_data",
+    "job_name": "trainer.run_name",
+    "experiments_dir": "experiments_dir",
+    "time_limit": "cluster.time_limit",
+}
+_MOST_RESTARTS = 100
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m entrypoints.launch", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="settings, +recipe=NAME, or cluster.KEY=VALUE; these win")
+    add("--cluster", default="slurm", help="slurm (the default), gh200_offline, kubernetes, or a profile's file")
+    add("--rl_config", metavar="FILE", help="a SkyRL-style recipe file")
+    add("--model_path", metavar="MODEL", help="a folder or a Hub id")
+    add("--train_data", metavar="TASKS", help="""a folder or a Hub id, or a list such as '["a", "b"]'""")
+    add("--val_data", metavar="TASKS", help="the same, for evaluation")
+    add("--job_name", metavar="NAME", help="the run's name; a run of that name is resumed")
+    add("--experiments_dir", metavar="FOLDER", help="the folder that holds runs")
+    add("--num_nodes", type=int, metavar="N", help="follows from the config, and is refused if it does not fit")
+    add("--time_limit", metavar="HH:MM:SS", help="of each link")
+    add("--max_restarts", type=int, default=0, metavar="K", help="queue K further links, which resume the run")
+    add("--skyrl_override", action="append", default=[], metavar="KEY=VALUE", help="a setting; may be repeated")
+    action = parser.add_mutually_exclusive_group().add_argument
+    action("--dry_run", action="store_true", help="write the files, and fetch and submit nothing")
+    action("--status", metavar="NAME", help="show a run's chain")
+    action("--cancel", metavar="NAME", help="end a run's chain")
+    options = parser.parse_intermixed_args(arguments)
+    if not 0 <= options.max_restarts <= _MOST_RESTARTS:
+        parser.error(f"--max_restarts must be from 0 to {_MOST_RESTARTS}")
+    if options.num_nodes is not None and options.num_nodes < 1:
+        parser.error("--num_nodes must be 1 or more")
+    if "" in (options.status, options.cancel):
+        parser.error("--status and --cancel need a run's name")
+    return options
+
+
+def _settings(options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """For the config, and for the profile."""
+    settings = []
+    for flag, key in _KEYS.items():
+        if (value := getattr(options, flag)) is not None:
+            is_one_source = flag.endswith("_data") and not value.startswith("[")
+            settings.append(f"{key}=['{value.replace("'", "\\'")}']" if is_one_source else f"{key}={value}")
+    settings += [*options.skyrl_override, *options.overrides]
+    profile = [setting.removeprefix("cluster.") for setting in settings if setting.startswith("cluster.")]
+    return [setting for setting in settings if not setting.startswith("cluster.")], profile
+
+
+def _launch(options: argparse.Namespace) -> None:
+    from skyrl_core.cluster import kubernetes, slurm
+    from skyrl_core.cluster.job import plan_job, read_job
+    from skyrl_core.cluster.profile import load_profile
+    from skyrl_core.config.base import user_path
+    from skyrl_core.config.load import load_config
+    from skyrl_core.training.report import config_report
+
+    settings, profile_settings = _settings(options)
+    config = load_config(settings)
+    experiments = user_path(config.experiments_dir)
+    if name := options.status or options.cancel:
+        job = read_job((experiments / name).resolve() / "launch")
+        scheduler = slurm if job.profile.scheduler == "slurm" else kubernetes
+        return print(scheduler.status(job) if options.status else scheduler.cancel(job))
+    profile = load_profile(options.cluster, profile_settings)
+    config.trainer.run_name = config.trainer.run_name or time.strftime("run-%Y%m%d-%H%M%S")
+    # A dry run must not change the files of a chain that is in the queue.
+    folder = (experiments / config.trainer.run_name).resolve() / ("dry_run" if options.dry_run else "launch")
+    job = plan_job(config, profile, folder, options.num_nodes, options.max_restarts)
+    print(config_report(config), flush=True)
+    print(f"Job: {job.nodes} node(s) x {job.gpus} GPU(s), in up to {job.links} link(s)", flush=True)
+    if profile.scheduler == "kubernetes":
+        kubernetes.launch(job, config, dry_run=options.dry_run)
+    else:
+        config.experiments_dir = str(experiments)
+        _queue(job, config, options.dry_run)
+    if not options.dry_run and (folder / "job.json").exists():
+        where = shlex.join([job.name, "--experiments_dir", str(experiments)])
+        print(f"Follow it with: python -m entrypoints.launch --status {where}")
+
+
+def _queue(job: "Job[Slurm]", config: "Config", dry_run: bool) -> None:
+    from skyrl_core.cluster import slurm
+    from skyrl_core.config.base import user_path
+
+    profile = job.profile
+    if profile.proxy:
+        profile.proxy.ssh_host = profile.proxy.ssh_host or socket.gethostname()
+    if profile.apptainer:
+        profile.apptainer.image = str(user_path(os.path.expandvars(profile.apptainer.image)))
+    slurm.batch_script(job)  # it may refuse, and nothing is written yet
+    if dry_run:
+        job.write(config)
+        return print(f"Dry run: nothing was fetched or submitted. The script is {slurm.write_script(job)}")
+    if profile.apptainer and not os.path.exists(profile.apptainer.image):
+        raise UserError(f"cluster.apptainer.image: {profile.apptainer.image} does not exist")
+    if ids := slurm.queued(job.folder):
+        raise UserError(f"{job.name} is in the queue already, as {', '.join(ids)}. Wait, or end it with --cancel.")
+    if _prepare(job, config):
+        print(f"Submitted {', '.join(slurm.submit(job, job.write(config)))}. The logs go to {job.folder}")
+
+
+def _prepare(job: "Job[Any]", config: "Config") -> bool:
+    """Does what needs the internet, and finds what mistakes it can. False if the run has nothing left to do."""
+    # Before the Hub's client is imported: it must fill the cache that the job will read.
+    caches = job.profile.environment.keys() & {"HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"}
+    os.environ.update({name: os.path.expandvars(job.profile.environment[name]) for name in caches})
+    from environments.terminal_bench.snapshots import build_snapshots
+    from skyrl_core.tracking.run_folder import RunFolder
+    from skyrl_core.training.job import load_tasks
+    from skyrl_core.training.model_source import find_model
+    from skyrl_core.training.resume import is_finished
+
+    if job.program == "entrypoints.main" and is_finished(RunFolder(config, resumes=not job.starts_anew)):
+        print(f"The run in {job.folder.parent} is complete, so nothing is submitted")
+        return False
+    train_tasks, val_tasks = load_tasks(config)
+    print(f"Tasks: {len(train_tasks)} for training, {len(val_tasks)} for validation", flush=True)
+    print(f"Model: {find_model(config).folder}", flush=True)
+    if count := build_snapshots(config, [*train_tasks, *val_tasks]):
+        print(f"Snapshots: {count}, all built")
+    return True
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = _parse(arguments)
+    try:
+        _launch(options)
+    except (UserError, RunError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, RunError) else 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    as_program(main)

@@ -1,0 +1,1 @@
+"""Runs a config on SLURM or Kubernetes."""

@@ -1,0 +1,58 @@
+"""The container image of the working tree, as it is now."""
+
+import hashlib
+import os
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+from skyrl_core.cluster.job import call
+from skyrl_core.errors import RunError, UserError
+
+ROOT = Path(__file__).parents[2]
+DOCKERFILE = "scripts/Dockerfile"
+MOST_BYTES = 2**30
+
+
+def tree_files(without: Path) -> list[Path]:
+    """Tracked and untracked ones, but none that git ignores, and none below `without`."""
+    if not (ROOT / ".git").exists():
+        raise UserError("Only a git checkout can be built. Set cluster.build=false, and a tag in cluster.image.")
+    names = call(["git", "-C", str(ROOT), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]).split("\0")
+    paths = [ROOT / name for name in sorted(set(names)) if not (ROOT / name).is_relative_to(without)]
+    files = [path for path in paths if path.is_file() or path.is_symlink()]
+    if sum(sizes := [path.lstat().st_size for path in files]) > MOST_BYTES:
+        largest = files[sizes.index(max(sizes))]
+        raise UserError(f"The working tree has more than 1 GiB, with {largest}. Put data on the shared volume.")
+    return files
+
+
+def content_tag(files: list[Path], platform: str) -> str:
+    digest = hashlib.sha256(platform.encode())
+    for path in files:
+        content = os.fsencode(path.readlink()) if path.is_symlink() else path.read_bytes()
+        kind = "link" if path.is_symlink() else bool(path.stat().st_mode & 0o100)
+        digest.update(ascii((path.relative_to(ROOT).as_posix(), kind, len(content))).encode() + content)
+    return digest.hexdigest()[:16]
+
+
+def build_and_push(files: list[Path], image: str, platform: str) -> None:
+    """The context is exactly the files that the tag stands for, so what git ignores cannot get into the image."""
+    with tempfile.TemporaryFile() as context:
+        with tarfile.open(fileobj=context, mode="w") as archive:
+            for path in files:
+                archive.add(path, path.relative_to(ROOT), recursive=False)
+        context.seek(0)
+        for arguments in (
+            ["build", "--platform", platform, "--file", DOCKERFILE, "--tag", image, "-"],
+            ["push", image],
+        ):
+            try:
+                status = subprocess.call(["docker", *arguments], stdin=context)
+            except FileNotFoundError:
+                raise UserError(
+                    "docker is not on PATH. To use an image that exists, set cluster.build=false."
+                ) from None
+            if status:
+                raise RunError(f"docker {arguments[0]} failed, so the cluster was left as it was")

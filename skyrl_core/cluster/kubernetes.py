@@ -1,0 +1,193 @@
+"""A config as a KubeRay `RayJob`: writing, deploying, showing and cancelling it."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import time
+from importlib.metadata import version
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from skyrl_core.cluster import image
+from skyrl_core.cluster.job import Job, call
+from skyrl_core.cluster.profile import Kubernetes, seconds_of
+from skyrl_core.config.base import leaves, user_path
+from skyrl_core.config.resolved import dump_resolved
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import RunError, UserError
+from skyrl_core.files import write_atomically
+from skyrl_core.process import NO_PHONING_HOME
+from skyrl_core.training.ray_cluster import OBJECT_STORE_BYTES
+
+_LABEL = "skyrl-core/run"
+_CONFIG_MOUNT = "/etc/skyrl-core"
+_LONGEST_NAME = 47  # KubeRay's limit for a RayJob
+_READ = ("data.train_data", "data.val_data", "trainer.policy.model.path", "trainer.ref.model.path")
+_WRITTEN = ("trainer.ckpt_path", "trainer.export_path", "trainer.resume_path", "terminal_bench_config.trials_dir")
+_POLL_SEC = 2
+
+
+def launch(job: Job[Kubernetes], config: Config, *, dry_run: bool) -> None:
+    profile, in_pods = job.profile, _for_pods(job, config)
+    repository, tagged = profile.image, ":" in profile.image.rpartition("/")[2]
+    if profile.build == tagged:
+        raise UserError("cluster.image needs a tag where cluster.build is false, and none where it is true")
+    files = image.tree_files(without=user_path(config.experiments_dir)) if profile.build else []
+    reference = f"{repository}:{image.content_tag(files, profile.platform)}" if profile.build else repository
+    text, secrets = dump_resolved(in_pods)
+    manifest = yaml.dump_all(_objects(job, reference, text, bool(secrets)), Dumper=_Dumper, sort_keys=False)
+    if not dry_run:
+        _check_cluster(job, config, manifest)
+        if profile.build:
+            image.build_and_push(files, reference, profile.platform)
+        cancel(job)
+    job.write(in_pods)
+    write_atomically(file := job.folder / "rayjob.yaml", manifest.encode())
+    if dry_run:
+        return print(f"Dry run: nothing was built or applied. The RayJob is in {file}")
+    if secrets:  # on standard input, so that they are in no file and no command line
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(job), "stringData": secrets}
+        _kubectl(job, "create", "--filename=-", stdin=json.dumps(secret))
+    _kubectl(job, "apply", f"--filename={file}")
+    print(f"Deployed {reference}. Waiting for it to start", flush=True)
+    _wait(job)
+
+
+def _for_pods(job: Job[Kubernetes], config: Config) -> Config:
+    """Pods see the image's copy of the working tree, and the shared volume."""
+    mount, settings = PurePosixPath(job.profile.mount_path), leaves(config)
+    for key in (*_READ, *_WRITTEN):
+        for path in filter(None, settings[key] if isinstance(settings[key], list) else [settings[key]]):
+            in_image = key in _READ and not path.startswith(("/", "~", ".."))  # or on the Hub
+            if not in_image and not PurePosixPath(os.path.normpath(path)).is_relative_to(mount):
+                raise UserError(f"{key}: the pods would not share {path}. Give a path below {mount}.")
+    if job.links > 1 and config.trainer.resume_mode != "latest":
+        raise UserError("On Kubernetes, --max_restarts repeats the same command, so it needs resume_mode=latest")
+    return config.model_copy(update={"experiments_dir": str(mount / "experiments")})
+
+
+def _check_cluster(job: Job[Kubernetes], config: Config, manifest: str) -> None:
+    """Before a long build, and before the job that is there is removed."""
+    if not config.trainer.policy.model.path:
+        raise UserError("trainer.policy.model.path is not set")
+    needed = [f"persistentvolumeclaim/{job.profile.volume_claim}", *(f"secret/{name}" for name in job.profile.secrets)]
+    _kubectl(job, "get", *needed, "--output=name")
+    _kubectl(job, "apply", "--dry-run=server", "--validate=strict", "--filename=-", stdin=manifest)
+
+
+def _name(job: Job[Kubernetes]) -> str:
+    """Two runs must not get the same one."""
+    if len(job.name) <= _LONGEST_NAME and re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", job.name):
+        return job.name
+    plain = re.sub(r"[^a-z0-9]+", "-", job.name.lower()).lstrip("0123456789-")[: _LONGEST_NAME - 9].rstrip("-")
+    return f"{plain or 'run'}-{hashlib.sha256(job.name.encode()).hexdigest()[:8]}"
+
+
+def _metadata(job: Job[Kubernetes], suffix: str = "-launch") -> dict[str, Any]:
+    namespace = {"namespace": job.profile.namespace} if job.profile.namespace else {}
+    return {"name": _name(job) + suffix, **namespace, "labels": {_LABEL: _name(job)}}
+
+
+def _objects(job: Job[Kubernetes], reference: str, config_text: str, has_secrets: bool) -> list[dict[str, Any]]:
+    profile, labels = job.profile, {"labels": {_LABEL: _name(job)}}
+    variables = NO_PHONING_HOME | {"HF_HOME": f"{profile.mount_path}/huggingface"} | profile.environment
+    amounts = {profile.gpu_resource: job.gpus, "cpu": profile.cpus_per_node, "memory": profile.memory}
+    resources = {name: amount for name, amount in amounts.items() if amount}
+    secrets = [*profile.secrets, *[_metadata(job)["name"]] * has_secrets]
+    mounts = {"shared": profile.mount_path, "config": _CONFIG_MOUNT, "shm": "/dev/shm"}
+    container = {
+        "name": "ray",
+        "image": reference,
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "envFrom": [{"secretRef": {"name": name}} for name in secrets],
+        "resources": {"requests": resources, "limits": resources},
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in mounts.items()],
+    }
+    volumes = [
+        {"name": "shared", "persistentVolumeClaim": {"claimName": profile.volume_claim}},
+        {"name": "config", "configMap": {"name": _metadata(job)["name"]}},
+        {"name": "shm", "emptyDir": {"medium": "Memory"}},  # NCCL needs more than a container's 64 MB
+    ]
+    group = {
+        "rayStartParams": {"num-gpus": str(job.gpus), "object-store-memory": str(OBJECT_STORE_BYTES)},
+        "template": {"metadata": labels, "spec": profile.pod | {"containers": [container], "volumes": volumes}},
+    }
+    counts = dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), job.nodes - 1)
+    submitter = {"restartPolicy": "Never", "containers": [{"name": "submitter", "image": reference}]}
+    spec = {
+        "entrypoint": f"python -m {job.program} resolved_config={_CONFIG_MOUNT}/config.yaml",
+        "backoffLimit": job.links - 1,
+        **({"activeDeadlineSeconds": seconds_of(profile.time_limit)} if profile.time_limit else {}),
+        "shutdownAfterJobFinishes": True,
+        "submitterPodTemplate": {"metadata": labels, "spec": profile.pod | submitter},
+        "rayClusterSpec": {
+            "rayVersion": version("ray"),
+            "authOptions": {"mode": "token"},
+            "headGroupSpec": group,
+            "workerGroupSpecs": [{"groupName": "nodes", **counts, **group}] if job.nodes > 1 else [],
+        },
+    }
+    return [
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": _metadata(job), "data": {"config.yaml": config_text}},
+        {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": _metadata(job, ""), "spec": spec},
+    ]
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        if tag.endswith(":str") and "\n" in value:
+            style = "|"
+        elif tag.endswith(":str") and re.fullmatch(r"[yYnN]|[-+.\d].*", value):
+            style = '"'  # kubectl reads `1e-6` and `y` as a number and a boolean, which PyYAML does not expect
+        return super().represent_scalar(tag, value, style)
+
+
+def _client(job: Job[Kubernetes]) -> list[str]:
+    options = {"context": job.profile.context, "namespace": job.profile.namespace}
+    return ["kubectl", *(f"--{name}={value}" for name, value in options.items() if value)]
+
+
+def _kubectl(job: Job[Kubernetes], *arguments: str, stdin: str = "") -> str:
+    return call([*_client(job), *arguments], stdin=stdin, timeout=600)
+
+
+def _state(job: Job[Kubernetes]) -> tuple[str, str]:
+    found = _kubectl(job, "get", f"rayjob/{_name(job)}", "--ignore-not-found", "--output=json")
+    state = json.loads(found).get("status", {}) if found.strip() else {"jobDeploymentStatus": "Absent"}
+    return state.get("jobDeploymentStatus") or "New", " ".join(filter(None, map(state.get, ("jobStatus", "message"))))
+
+
+def _wait(job: Job[Kubernetes]) -> None:
+    deadline = time.monotonic() + job.profile.join_sec
+    while (state := _state(job))[0] not in ("Running", "Complete"):
+        if state[0] in ("Failed", "ValidationFailed", "Absent"):
+            raise RunError(status(job))
+        if time.monotonic() > deadline:
+            limit = f"cluster.join_sec={job.profile.join_sec}"
+            raise RunError(f"It has not started within {limit}, and stays deployed until --cancel.\n{status(job)}")
+        time.sleep(_POLL_SEC)
+    if state[1].startswith("FAILED"):
+        raise RunError(status(job))
+    print(status(job))
+
+
+def status(job: Job[Kubernetes]) -> str:
+    pods = _kubectl(job, "get", "pods", f"--selector={_LABEL}={_name(job)}")
+    logs = shlex.join([*_client(job), "logs", "--follow", f"job/{_name(job)}"])
+    return f"RayJob {_name(job)}: {' '.join(_state(job)).strip()}\n{pods}Logs: {logs}"
+
+
+def cancel(job: Job[Kubernetes]) -> str:
+    """By our label, which also finds the pods that have outlived their RayJob. The volume stays as it is."""
+    removed = [
+        _kubectl(job, "delete", kinds, f"--selector={_LABEL}={_name(job)}", "--cascade=foreground", "--output=name")
+        for kinds in ("rayjobs", "pods,configmaps,secrets")
+    ]
+    return f"Removed {', '.join(''.join(removed).split()) or 'nothing'}"

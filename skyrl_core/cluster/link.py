@@ -1,0 +1,169 @@
+"""One SLURM job of a chain. It starts `node.py` on every node by srun, and runs the driver once all have joined.
+
+A node reports on its standard output, a JSON object a line, and ends when its standard input does.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from skyrl_core.cluster import slurm
+from skyrl_core.cluster.chain import Link, read_links, reason_to_stop, write_links
+from skyrl_core.cluster.job import Job, call, python_command, read_job
+from skyrl_core.cluster.node import LOG_FORMAT, REPORT, raise_limits
+from skyrl_core.cluster.profile import Slurm
+from skyrl_core.errors import RunError, UserError
+from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
+from skyrl_core.training.ray_cluster import new_cluster_variables
+
+logger = logging.getLogger(__name__)
+
+_NODE_END_SEC = 120
+_EXIT_STATUS = {"completed": 0, "failed": 1, "interrupted": 130}
+
+
+class _Allocation:
+    def __init__(self, job: Job[Slurm], overrides: list[str]) -> None:
+        self._job, self._overrides = job, overrides
+        self._steps: list[tuple[Process, asyncio.Task[None]]] = []
+        self._joined: dict[str, dict[str, str]] = {}
+        self._stop: asyncio.Future[tuple[str, str]] = asyncio.get_running_loop().create_future()
+
+    def _halt(self, status: str, reason: str) -> None:
+        if not self._stop.done():
+            self._stop.set_result((status, reason))
+
+    async def run(self) -> tuple[str, str]:
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._halt, "interrupted", f"received {number.name}")
+        try:
+            head = os.environ["SLURMD_NODENAME"]
+            names = call(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]).split()
+            deadline = asyncio.get_running_loop().time() + self._job.profile.join_sec
+            await self._join([head], [], deadline)
+            if not self._stop.done() and (workers := [name for name in names if name != head]):
+                await self._join(workers, [self._joined[head]["RAY_ADDRESS"]], deadline)
+            return self._stop.result() if self._stop.done() else await self._drive(self._joined[head])
+        finally:
+            await self._end_nodes()
+
+    async def _join(self, names: list[str], arguments: list[str], deadline: float) -> None:
+        where = [f"--nodes={len(names)}", f"--ntasks={len(names)}", f"--nodelist={','.join(names)}"]
+        how = ["--overlap", "--export=ALL", "--mpi=none", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=0"]
+        program = [sys.executable, "-m", "skyrl_core.cluster.node", str(self._job.folder), *arguments]
+        step = await asyncio.create_subprocess_exec("srun", *where, *how, *program, stdin=PIPE, stdout=PIPE)
+        self._steps.append((step, asyncio.create_task(self._listen(step))))
+        while (missing := [name for name in names if name not in self._joined]) and not self._stop.done():
+            if asyncio.get_running_loop().time() > deadline:
+                limit = f"cluster.join_sec={self._job.profile.join_sec}"
+                self._halt("failed", f"{', '.join(missing)} did not join Ray within {limit}")
+            await asyncio.sleep(0.1)
+
+    async def _listen(self, step: Process) -> None:
+        assert step.stdout
+        async for line in step.stdout:
+            text = line.decode(errors="replace").rstrip()
+            if REPORT not in text:
+                logger.info(text)
+                continue
+            report = json.loads(text.partition(REPORT)[2])
+            if "problem" in report:
+                self._halt("failed", f"{report['node']}: {report['problem']}")
+            else:
+                logger.info("%s has joined", report["node"])
+                self._joined[report["node"]] = report["variables"]
+        self._halt("failed", f"srun ended with status {await step.wait()}")
+
+    async def _drive(self, variables: dict[str, str]) -> tuple[str, str]:
+        job = self._job
+        command = [*python_command(job.profile), "-m", job.program, f"resolved_config={job.config_file}"]
+        driver = await asyncio.create_subprocess_exec(*command, *self._overrides, env=os.environ | variables)
+        ended = asyncio.create_task(driver.wait())
+        await asyncio.wait(list[asyncio.Future[Any]]([ended, self._stop]), return_when=asyncio.FIRST_COMPLETED)
+        for number, seconds in ((signal.SIGUSR1, slurm.notice_sec(job.profile)), (signal.SIGKILL, None)):
+            if not ended.done():
+                logger.info("Sending %s to the driver: %s", number.name, self._stop.result()[1])
+                with suppress(ProcessLookupError):
+                    driver.send_signal(number)
+                await asyncio.wait([ended], timeout=seconds)
+        if ended.result() == 0:
+            return "completed", "the run is complete"
+        if self._stop.done() and (self._stop.result()[0] == "failed" or ended.result() in (130, -signal.SIGUSR1)):
+            return self._stop.result()
+        return "interrupted" if ended.result() == 130 else "failed", f"the driver exited with status {ended.result()}"
+
+    async def _end_nodes(self) -> None:
+        for step, listening in reversed(self._steps):  # the head last, or the others would take its end for a fault
+            assert step.stdin
+            step.stdin.close()
+            if not (await asyncio.wait([listening], timeout=_NODE_END_SEC))[0]:
+                step.terminate()  # srun then kills its tasks
+
+
+def _prepare_environment(job: Job[Slurm]) -> None:
+    """Every process of the job inherits this."""
+    profile = job.profile
+    os.environ.pop("RAY_ADDRESS", None)
+    for name, value in profile.environment.items():
+        os.environ[name] = os.path.expandvars(value)
+    os.environ.update(new_cluster_variables(loopback=job.loopback), PYTHONUNBUFFERED="1")
+    if profile.network_interface:
+        for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+            os.environ.setdefault(name, profile.network_interface)
+    if profile.offline and not profile.proxy:
+        os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    stop_phoning_home()
+    raise_limits()
+
+
+def _newest_checkpoint(job: Job[Slurm]) -> tuple[int, bool]:
+    """Its step, and whether this chain wrote it."""
+    steps = [path.name.removeprefix("global_step_") for path in job.checkpoints.glob("global_step_*")]
+    if not (numbers := [int(step) for step in steps if step.isdecimal()]):
+        return 0, False
+    written = (job.checkpoints / f"global_step_{max(numbers)}").stat().st_mtime
+    return max(numbers), written > job.config_file.stat().st_mtime
+
+
+async def _run(job: Job[Slurm], links: list[Link], problems: list[str]) -> Link:
+    step, ours = _newest_checkpoint(job)
+    if links:
+        links[-1].last_step = step  # it may have been killed before it could say
+    if reason := reason_to_stop(links):
+        return Link(os.environ["SLURM_JOB_ID"], step, step, links[-1].status, reason)
+    # `from_path` and `none` say how the chain begins, and must not apply a second time.
+    goes_on = ours or (links and job.starts_anew)
+    links.append(link := Link(os.environ["SLURM_JOB_ID"], step, step))
+    write_links(job.folder, links)
+    try:
+        if problems:
+            raise RunError("; ".join(problems))
+        _prepare_environment(job)
+        link.status, link.reason = await _Allocation(job, ["trainer.resume_mode=latest"] if goes_on else []).run()
+    except (OSError, RunError, UserError) as error:
+        link.reason = str(error)
+    link.last_step = _newest_checkpoint(job)[0]
+    return link
+
+
+def main(folder: str, *problems: str) -> int:
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
+    job = read_job(Path(folder))
+    links = read_links(job.folder)
+    link = asyncio.run(_run(job, links, list(problems)))
+    write_links(job.folder, links)
+    logger.info("This link's end: %s, at step %d: %s", link.status, link.last_step, link.reason)
+    if (reason := reason_to_stop(links)) and (cancelled := slurm.cancel_waiting(job.folder)):
+        logger.info("Cancelled %s, because %s", ", ".join(cancelled), reason)
+    return _EXIT_STATUS[link.status]
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,165 @@
+"""What a cluster is like. docs/clusters.md explains the keys."""
+
+import difflib
+import ipaddress
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
+
+import configs
+from skyrl_core.config.base import user_path
+from skyrl_core.config.recipe_file import read_yaml
+from skyrl_core.config.resolved import names_a_secret
+from skyrl_core.errors import UserError
+
+SHIPPED = Path(configs.__file__).parent / "cluster"
+# What stands in a script or a command line unquoted.
+Word = Annotated[str, Field(pattern=r"^\w[\w.,:@/+-]*$")]
+Directive = Annotated[str, Field(pattern=r"^--[a-z][^\n\r]*$")]
+_TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
+
+
+def seconds_of(limit: str) -> int:
+    """Reads it as SLURM does."""
+    if not (found := _TIME.fullmatch(limit)):
+        raise ValueError("write MINUTES, MM:SS, HH:MM:SS or DAYS-HH[:MM[:SS]]")
+    parts = [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return int(found[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class Proxy(_Part):
+    ssh_host: Word | None = None
+    ssh_options: list[str] = []
+    bypass: list[str] = ["localhost", "127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]
+
+    @field_validator("bypass")
+    @classmethod
+    def _networks(cls, entries: list[str]) -> list[str]:
+        return [str(ipaddress.ip_network(entry)) if "/" in entry else entry.lower().lstrip(".") for entry in entries]
+
+
+class Apptainer(_Part):
+    image: str
+    options: list[str] = ["--nv"]
+    python: str = "python"
+
+
+class _Profile(_Part):
+    gpus_per_node: NonNegativeInt | None = None
+    cpus_per_node: PositiveInt | None = None
+    time_limit: str | None = None
+    join_sec: PositiveInt = 600
+    environment: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+
+    @field_validator("time_limit", mode="before")
+    @classmethod
+    def _time(cls, limit: Any) -> Any:
+        if limit is not None and not isinstance(limit, str):
+            raise ValueError("put it in quotes, since YAML reads 12:00:00 as a number")
+        if limit is not None and seconds_of(limit) < 60:
+            raise ValueError("it must be a minute or more")
+        return limit
+
+    @field_validator("environment")
+    @classmethod
+    def _no_secrets(cls, variables: dict[str, str]) -> dict[str, str]:
+        for name, value in variables.items():
+            if (names_a_secret(name) and not value.startswith("$")) or re.search(r"://[^/@]*:[^/@$][^/@]*@", value):
+                raise ValueError(f"{name} would be written to the run folder. Export it, or put it in a Secret")
+        return variables
+
+
+class Slurm(_Profile):
+    scheduler: Literal["slurm"] = "slurm"
+    account: Word | None = None
+    partition: Word | None = None
+    qos: Word | None = None
+    gpu_directive: Directive | None = "--gres=gpu:{gpus}"
+    directives: list[Directive] = []
+    checkpoint_before_sec: Annotated[int, Field(gt=0, le=65535)] | None = None
+    modules: list[Word] = []
+    network_interface: Word | None = None
+    offline: bool = False
+    proxy: Proxy | None = None
+    apptainer: Apptainer | None = None
+
+
+class Kubernetes(_Profile):
+    scheduler: Literal["kubernetes"]
+    context: str | None = None
+    namespace: Word | None = None
+    image: Word
+    build: bool = True
+    platform: Word = "linux/amd64"
+    volume_claim: Word
+    mount_path: Annotated[str, Field(pattern=r"^/\w[\w./-]*$")] = "/shared"
+    secrets: list[Word] = []
+    gpu_resource: Word = "nvidia.com/gpu"
+    memory: Annotated[str, Field(pattern=r"^\d+[MGT]i?$")] | None = None
+    pod: dict[str, Any] = {}
+
+    @field_validator("pod")
+    @classmethod
+    def _beside_ours(cls, pod: dict[str, Any]) -> dict[str, Any]:
+        if taken := pod.keys() & {"containers", "volumes", "restartPolicy"}:
+            raise ValueError(f"the launcher sets {' and '.join(sorted(taken))} itself")
+        return pod
+
+
+def load_profile(name: str, overrides: Sequence[str] = ()) -> Slurm | Kubernetes:
+    """A shipped profile or a file, then `NAME.local.yaml` from beside it and from here, then `KEY=VALUE`s."""
+    is_file = "/" in name or name.endswith((".yaml", ".yml"))
+    path = user_path(name) if is_file else SHIPPED / f"{name}.yaml"
+    if not is_file and not path.exists():
+        names = sorted(file.stem for file in SHIPPED.glob("*.yaml") if not file.stem.endswith(".local"))
+        raise UserError(f"--cluster {name} is not a YAML file, nor one of {', '.join(names)}")
+    overlays = [folder / f"{path.stem}.local.yaml" for folder in dict.fromkeys([path.parent, Path.cwd()])]
+    files = [path, *filter(Path.exists, overlays)]
+    values: dict[str, Any] = {}
+    for layer in [read_yaml(str(file), "--cluster", "a cluster profile: it has no keys") for file in files]:
+        values = _merged(values, layer)
+    for override in overrides:
+        values = _merged(values, _nested(override))
+    kind = Kubernetes if values.get("scheduler") == "kubernetes" else Slurm
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        lines = [f"  {_explain(detail, kind)}" for detail in error.errors()]
+        raise UserError("\n".join([f"The cluster profile ({', '.join(map(str, files))}):", *lines])) from None
+
+
+def _nested(override: str) -> dict[str, Any]:
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise UserError(f"Expected KEY=VALUE, but got 'cluster.{override}'")
+    try:
+        nested: Any = yaml.safe_load(value) if value == "null" or value.startswith(("[", "{")) else value
+    except yaml.YAMLError:
+        raise UserError(f"cluster.{override} is not a list such as [a,b] or a mapping such as {{a: b}}") from None
+    for name in reversed(key.split(".")):
+        nested = {name: nested}
+    return nested
+
+
+def _merged(old: Any, new: Any) -> Any:
+    both = isinstance(old, dict) and isinstance(new, dict)
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()} if both else new
+
+
+def _explain(detail: Mapping[str, Any], kind: type[BaseModel]) -> str:
+    """Never with the value, which may be a secret."""
+    key = ".".join(map(str, detail["loc"]))
+    if detail["type"] != "extra_forbidden":
+        return f"{key}: {detail['msg'].removeprefix('Value error, ')}"
+    known = [*kind.model_fields, *(f"{p.__name__.lower()}.{k}" for p in (Proxy, Apptainer) for k in p.model_fields)]
+    nearest = difflib.get_close_matches(key, known, n=1)
+    return f"Unknown key {key}." + (f" Did you mean {nearest[0]}?" if nearest else "")

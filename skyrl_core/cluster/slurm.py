@@ -1,0 +1,131 @@
+"""Writes a chain's batch script, and submits, shows and cancels the chain."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from skyrl_core.cluster.chain import read_links, reason_to_stop, write_links
+from skyrl_core.cluster.job import Job, call
+from skyrl_core.cluster.profile import Slurm, seconds_of
+from skyrl_core.errors import UserError
+from skyrl_core.files import write_atomically
+
+SCRIPT = "job.sbatch"
+_USUAL_NOTICE_SEC = 600
+
+
+def notice_sec(profile: Slurm) -> int:
+    """How long a link has, after a signal, to checkpoint and end."""
+    limit = seconds_of(profile.time_limit) if profile.time_limit else None
+    notice = profile.checkpoint_before_sec or min(_USUAL_NOTICE_SEC, limit // 4 if limit else _USUAL_NOTICE_SEC)
+    if limit and notice >= limit:
+        raise UserError(f"cluster.checkpoint_before_sec={notice} leaves nothing of the time limit {profile.time_limit}")
+    return notice
+
+
+def batch_script(job: Job[Slurm]) -> str:
+    profile = job.profile
+    options = {
+        "job-name": re.sub(r"[^\w.-]", "_", job.name, flags=re.ASCII),
+        "account": profile.account,
+        "partition": profile.partition,
+        "qos": profile.qos,
+        "time": profile.time_limit,
+        "signal": f"B:USR1@{notice_sec(profile)}",
+        "open-mode": "append",
+        "nodes": job.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": profile.cpus_per_node,
+    }
+    directives = [f"--{name}={value}" for name, value in options.items() if value]
+    if not profile.cpus_per_node:
+        directives.append("--exclusive")
+    if job.gpus and profile.gpu_directive:
+        directives.append(profile.gpu_directive.replace("{gpus}", str(job.gpus)))
+    lines = [
+        "#!/bin/bash -l" if profile.modules else "#!/bin/bash",
+        *(f"#SBATCH {directive}" for directive in [*directives, *profile.directives]),
+        "",
+        "# One link of a chain: it starts Ray on every node, runs config.yaml, and ends the chain when that is due.",
+        "# The profile's variables are in job.json. Secrets come from the environment that launched the run.",
+        f"launch={_quoted(job.folder)}",
+        "problems=()",
+        *(f"module load {name} || problems+=('module load {name} failed')" for name in profile.modules),
+        f"cd {_quoted(Path.cwd())} || exit",
+        f'exec {_quoted(sys.executable)} -m skyrl_core.cluster.link "$launch" "${{problems[@]}}"',
+    ]
+    return "\n".join([*lines, ""])
+
+
+def _quoted(path: Path | str) -> str:
+    if not str(path).isprintable() or "\\" in str(path):  # squeue would split it, or sbatch change it
+        raise UserError(f"SLURM cannot take the path {str(path)!r}")
+    return '"' + re.sub(r'["$`]', r"\\\g<0>", str(path)) + '"'
+
+
+def write_script(job: Job[Slurm]) -> Path:
+    write_atomically(job.folder / SCRIPT, batch_script(job).encode())
+    return job.folder / SCRIPT
+
+
+def submit(job: Job[Slurm], secrets: dict[str, str]) -> list[str]:
+    """All links or none."""
+    script, ids = write_script(job), list[str]()
+    output = f"--output={str(job.folder).replace('%', '%%')}/slurm-%j.log"
+    write_links(job.folder, [])
+    try:
+        for index in range(job.links):
+            # The first is held, so that it cannot end before there are successors for it to cancel.
+            order = f"--dependency=afterany:{ids[-1]}" if index else "--hold"
+            answer = call(
+                ["sbatch", "--parsable", "--export=ALL", output, order, str(script)], env=os.environ | secrets
+            )
+            ids.append(answer.split()[-1].partition(";")[0])  # a site's wrapper may print notes first
+        call(["scontrol", "release", ids[0]])
+    except BaseException:
+        if ids:
+            call(["scancel", *reversed(ids)])
+        raise
+    return ids
+
+
+def queued(folder: Path) -> dict[str, str]:
+    """The chain's jobs, in order, with their states. They are known by their script: SLURM reuses names and ids."""
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    listing = call(["squeue", "--all", "--noheader", f"--user={os.getuid()}", "--format=%i|%T %R|%o"], env=plain)
+    rows = [line.split("|", 2) for line in listing.splitlines()]
+    ours = [(row[0], row[1]) for row in rows if row[2:] == [str(folder / SCRIPT)]]
+    return dict(sorted(ours, key=lambda row: int(row[0])))
+
+
+def cancel_waiting(folder: Path) -> list[str]:
+    """The last first, so that none is set free by the end of the one before."""
+    waiting = [job_id for job_id, state in queued(folder).items() if state.startswith("PENDING")]
+    for job_id in reversed(waiting):
+        call(["scancel", job_id])
+    return waiting
+
+
+def cancel(job: Job[Slurm]) -> str:
+    lines = [f"Cancelled {job_id}" for job_id in cancel_waiting(job.folder)]
+    for job_id, state in queued(job.folder).items():
+        if state.startswith("RUNNING"):
+            call(["scancel", "--batch", "--signal=USR1", job_id])
+            lines.append(f"{job_id} takes a checkpoint and ends. To end it at once: scancel {job_id}")
+        elif not state.startswith("COMPLETING"):
+            call(["scancel", job_id])
+            lines.append(f"Cancelled {job_id}")
+    return "\n".join(lines) or f"{job.name} has nothing in the queue"
+
+
+def status(job: Job[Slurm]) -> str:
+    links, active = read_links(job.folder), queued(job.folder)
+    ended = [link for link in links if link.job_id not in active]
+    lines = [
+        f"{link.job_id}  {link.status}, steps {link.first_step} to {link.last_step}: {link.reason}" for link in ended
+    ]
+    lines += [f"{job_id}  {state}" for job_id, state in active.items()]
+    if not active:
+        lines.append(f"The chain has ended: {reason_to_stop(links) or 'to go on, launch the run again'}")
+    return "\n".join([*lines, f"Logs: {job.folder}"])

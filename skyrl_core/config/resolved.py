@@ -1,0 +1,67 @@
+"""A config as a file that gives back exactly that config. Its secrets travel in the environment instead."""
+
+import os
+from typing import Any
+
+import yaml
+
+from skyrl_core.config.base import user_path
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+
+FORMAT_VERSION = 1
+_REFERENCE = "secret_from_environment"
+_SECRET_ENDINGS = ("key", "token", "secret", "password", "authorization")
+_SHORTEST_SECRET = 16
+
+
+def names_a_secret(name: str) -> bool:
+    return name.lower().endswith(_SECRET_ENDINGS)
+
+
+def dump_resolved(config: Config) -> tuple[str, dict[str, str]]:
+    """The file's text, and the variables that its reader must have."""
+    # `${oc.env:...}` can have put one of these under any name.
+    exported = [value for name, value in os.environ.items() if names_a_secret(name) and len(value) >= _SHORTEST_SECRET]
+    secrets: dict[str, str] = {}
+
+    def hidden(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: hidden(item, str(name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [hidden(item, key) for item in value]
+        if isinstance(value, str) and (names_a_secret(key) or any(secret in value for secret in exported)):
+            variable = f"SKYRL_CORE_SECRET_{len(secrets)}"
+            secrets[variable] = value
+            return {_REFERENCE: variable}
+        return value
+
+    values = hidden(config.model_dump(), "")
+    content = {"format_version": FORMAT_VERSION, "config": values, "written_keys": sorted(config._written_keys)}
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True), secrets
+
+
+def read_resolved(name: str) -> tuple[dict[str, Any], list[str]]:
+    """The values, and the keys that the user had written."""
+
+    def revealed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [revealed(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if list(value) != [_REFERENCE]:
+            return {key: revealed(item) for key, item in value.items()}
+        if value[_REFERENCE] not in os.environ:
+            raise UserError(f"{name} takes a secret from the variable {value[_REFERENCE]}, which is not set")
+        return os.environ[value[_REFERENCE]]
+
+    try:
+        content = yaml.safe_load(user_path(name).read_bytes())
+    except OSError as error:
+        raise UserError(f"resolved_config={name} cannot be read: {error.strerror}") from None
+    shape = {"format_version": int, "config": dict, "written_keys": list}
+    if not isinstance(content, dict) or {key: type(value) for key, value in content.items()} != shape:
+        raise UserError(f"{name} is not a config that entrypoints.launch wrote. For a recipe file, use rl_config.")
+    if content["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{name} has format version {content['format_version']}; this release reads {FORMAT_VERSION}")
+    return revealed(content["config"]), content["written_keys"]
