@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from dotenv import dotenv_values
@@ -35,6 +36,20 @@ _SHAPES = [
 ]
 
 
+def names_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def stored_hub_token() -> str:
+    """That of `hf auth login`, or nothing. The Hub client's own `get_token` may ask a server for a fresh one."""
+    from huggingface_hub.constants import HF_TOKEN_PATH
+
+    try:
+        return Path(HF_TOKEN_PATH).read_text().strip()
+    except (OSError, UnicodeError):
+        return ""
+
+
 def keys_file() -> dict[str, str]:
     """The `[export ]NAME=value` lines of the file that the variable `KEYS` names."""
     if not (path := os.environ.get("KEYS")):
@@ -53,7 +68,8 @@ class Redactor:
             keys = keys_file()
         except UserError:  # registration, which needs the file, reports that
             keys = {}
-        self._known = sorted(set(_secrets([settings, os.environ, keys])), key=len, reverse=True)
+        sources = [settings, os.environ, keys, {"token": stored_hub_token()}]
+        self._known = sorted(set(_secrets(sources)), key=len, reverse=True)
 
     def without_known(self, text: str) -> str:
         for secret in self._known:
@@ -84,5 +100,5 @@ def _secrets(value: Any, name: str = "") -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _secrets(item, name)
-    elif isinstance(value, str) and _SECRET_NAME.search(name) and len(value.strip()) >= _SHORTEST_SECRET:
+    elif isinstance(value, str) and names_a_secret(name) and len(value.strip()) >= _SHORTEST_SECRET:
         yield value.strip()

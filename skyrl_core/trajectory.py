@@ -82,6 +82,8 @@ class EpisodeSummary:
     """Whether they are trained or not."""
     seconds: dict[str, float] = field(default_factory=dict)
     """Its time in each phase."""
+    held: bool = False
+    """It ran out of time because engines were away, which says nothing of its task or its sandbox."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -101,6 +102,7 @@ class Transcripts:
         self.folder = run_dir / "transcripts"
         self._packed: dict[str, Path] = {}
         self._listed: set[Path] = set()
+        self._open_archive = lru_cache(4)(zipfile.ZipFile)  # opening one reads the list of all its members
 
     def write(self, group: GroupTranscript) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -161,8 +163,7 @@ class Transcripts:
                 self._list_archives()
         if name not in self._packed:
             return None
-        with zipfile.ZipFile(self._packed[name]) as archive:
-            return archive.read(name + _SUFFIX)
+        return self._open_archive(self._packed[name]).read(name + _SUFFIX)
 
     def _list_archives(self) -> None:
         for path in sorted(set(self.folder.glob("*.zip")) - self._listed):

@@ -1,6 +1,7 @@
 """What the loop does about lost actors, slow episodes and runs that go wrong."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
@@ -97,6 +98,85 @@ async def test_a_lost_workers_groups_are_played_again(run, how):
     assert_nothing_lost(run)
     assert "train2_again1" in [group["name"] for group in run.groups]
     assert run.metrics[-1]["healing/workers_replaced"] == 1
+
+
+async def test_a_task_that_kills_its_workers_is_masked_and_the_run_goes_on(run, caplog):
+    async def start(name):
+        if name.startswith("train2") and "-0-" in name:
+            run.actors["rollout-0"][-1].kill()
+
+    run.hooks["start"] = start
+    await run("generator.num_rollout_workers=1", f"{ASYNC}.num_parallel_generation_workers=1", tasks=9)
+    (dropped,) = [group for group in run.groups if group["fate"] != "trained"]
+    assert (dropped["reason"], dropped["errors"], len(run.metrics)) == ("all_masked", ["WorkerLost"] * 6, 4)
+    assert len(run.actors["rollout-0"]) == 3 and f"Task {dropped['task']} is masked" in caplog.text
+
+
+async def test_workers_that_die_together_cost_no_group(run):
+    async def verify(name):
+        if name.startswith("train2-0"):
+            for worker in ("rollout-0", "rollout-1"):
+                run.actors[worker][0].kill()
+
+    run.hooks["verify"] = verify
+    await run("generator.num_rollout_workers=2")
+    assert_nothing_lost(run)
+
+
+async def test_no_trial_starts_while_there_is_no_engine(run):
+    started_without = []
+
+    async def verify(name):
+        if name.startswith("train2-0"):
+            run.hooks["load"] = lambda _: asyncio.sleep(0.5)
+            run.actors["engine-0"][0].kill()
+            await asyncio.sleep(0.2)
+
+    async def start(name):
+        started_without.append("load" in run.hooks and run.actors["engine-0"][-1].target.version is None)
+
+    run.hooks |= {"verify": verify, "start": start}
+    await run("generator.num_inference_engines=1", f"{HARBOR}.n_concurrent_trials=1", tasks=4)
+    assert len(run.actors["engine-0"]) == 2 and len(started_without) == 24 and not any(started_without)
+
+
+async def test_a_request_that_never_returns_is_played_again(run):
+    async def generate(_):
+        if run.sent:
+            del run.hooks["generate"]
+            await forever()
+
+    run.hooks["generate"] = generate
+    await run("trainer.timeouts.rollout_sec=4", f"{ASYNC}.max_staleness_steps=0")
+    assert_nothing_lost(run)
+    assert run.metrics[-1]["healing/workers_replaced"] == 1
+
+
+async def test_restarts_of_the_learner_are_bounded(run):
+    async def send(version):
+        if version == 1:
+            run.actors["learner-0"][-1].kill()
+
+    run.hooks["send"] = send
+    with pytest.raises(RunError, match=r"learner-0 .*after trainer.max_restarts=2 restarts"):
+        await run("trainer={max_restarts:2,ckpt_interval:3}")
+    assert len(run.actors["learner-0"]) == 3
+
+
+async def test_an_evaluation_leaves_training_half_the_trial_slots(run):
+    playing, most = set(), Counter()
+
+    async def start(name):
+        playing.add(name)
+        for step in ("eval0", "eval1"):
+            most[step] = max(most[step], sum(other.startswith(step) for other in playing))
+        await asyncio.sleep(0.1 * name.startswith("eval"))
+        playing.remove(name)
+
+    run.hooks["start"] = start
+    options = ["generator={eval_n_samples_per_prompt:1,num_rollout_workers:1}", f"{HARBOR}.n_concurrent_trials=6"]
+    await run("trainer={eval_interval:1,eval_before_train:true}", *options, tasks=4, val_tasks=8)
+    assert most == {"eval0": 6, "eval1": 3}
 
 
 async def test_queueing_behind_other_groups_does_not_count_against_the_deadline(run):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -25,6 +26,10 @@ class StandInDispatcher:
     async def play(self, request):
         await asyncio.sleep(0)
         kind = request.task.source
+        if kind == "slow":
+            await asyncio.sleep(0.05)
+        if kind == "held" and request.epoch < 2:
+            return GroupSummary([replace(MASKED, held=True)] * request.episodes, 0, "")
         if kind == "overlong":
             return GroupSummary([EpisodeSummary(0, "zero", "ContextLengthExceededError", 0, 0)], None, "")
         fails = kind == "broken" or (kind == "flaky" and request.epoch % 2 == 0)
@@ -72,6 +77,17 @@ async def test_a_run_in_which_everything_is_masked_stops_and_says_why(train, tmp
     with pytest.raises(RunError, match="SandboxError"):
         await train(["broken"] * tasks)
     assert len(read_lines(tmp_path / "run/groups.jsonl")) < 30
+
+
+async def test_tasks_that_fail_at_once_do_not_end_a_run_whose_others_take_time(train):
+    options = ["trainer.fully_async={max_staleness_steps:30,num_parallel_generation_workers:60}"]
+    groups = await train(["broken"] * 20 + ["slow"] * 40, "trainer.max_steps=null", *options)
+    assert [group["fate"] for group in groups].count("trained") == 40
+
+
+async def test_timeouts_during_an_outage_of_the_engines_blame_nobody(train):
+    groups = await train(["held"] * 40, "trainer={epochs:3,max_steps:20}")
+    assert {group["reason"] for group in groups} == {"all_masked", None}
 
 
 async def test_a_prompt_that_never_fits_gives_up_its_place(train):

@@ -314,7 +314,7 @@ async def test_harbor_builds_its_own_sandboxes_with_our_settings(tmp_path, kind,
         assert type(sandbox).__name__ == f"{name}Environment"
         assert (trial._agent_timeout_sec, trial._verifier_timeout_sec) == (limit, 240)
         assert (sandbox._effective_cpus, sandbox._effective_memory_mb, sandbox._effective_storage_mb) == (1, 2048, 2048)
-        assert kind != "daytona" or sandbox._auto_snapshot
+        assert kind != "daytona" or (sandbox._auto_snapshot and sandbox._auto_stop_interval == 120)
 
 
 class Outage:

@@ -70,8 +70,9 @@ def followers():
 
 def test_every_step_is_held_once_across_a_restart_and_a_resume(tmp_path, caplog):
     caplog.set_level(logging.INFO, "skyrl_core")
-    run = new_run(tmp_path, "my run", tracker_commit_each_step=True).path
-    add_group(run, "train0", "sort", [episode(1.0, ("ask", "<b>answer")), episode(None, treatment="mask")], step=3)
+    secret = "ghp_" + "b" * 36
+    run = new_run(tmp_path, "my run", tracker_commit_each_step=True, hf_hub_revision=secret).path
+    add_group(run, "train0", "sort", [episode(1.0, (secret, "<b>answer")), episode(None, treatment="mask")], step=3)
     with tracking(BOTH, run):
         write_steps(run, range(4), evaluated=[0])
         wait_for_sample(run, 3)
@@ -92,8 +93,9 @@ def test_every_step_is_held_once_across_a_restart_and_a_resume(tmp_path, caplog)
     assert len(list(run.glob("tensorboard/events.*"))) == 1
     first, second = run.glob("wandb/offline-run-*/*.wandb")
     assert first.name == second.name  # which is the run's id
+    assert b"hf_hub_revision" in first.read_bytes() and secret.encode() not in first.read_bytes()
     assert json.loads(sample_tables(run)[0].read_text())["data"] == [
-        [3, "sort", "trial", 1.0, "passthrough", None, "[user]\nask\n\n[assistant]\n<b>answer"],
+        [3, "sort", "trial", 1.0, "passthrough", None, "[user]\n<removed>\n\n[assistant]\n<b>answer"],
         [3, "sort", "trial", None, "mask", None, ""],
     ]
     assert f"wandb sync '{run}/wandb'/offline-run-*" in caplog.text

@@ -1,6 +1,7 @@
 """From the gateway's record to a transcript's file, and back."""
 
 import gzip
+import zipfile
 from dataclasses import replace
 
 import pytest
@@ -82,6 +83,15 @@ def test_loose_and_packed_groups_read_alike_even_when_packed_during_the_reading(
     again = Transcripts(tmp_path)
     assert again.loose_names() == ["train1", "train3"]
     assert (again.get("train2"), again.get("train9"), list(again.read())) == (groups[2], None, groups)
+
+
+def test_an_archive_is_not_opened_again_for_each_of_its_groups(tmp_path, monkeypatch):
+    store, opened = Transcripts(tmp_path), []
+    for number in range(9):
+        store.write(group_of(f"train{number}", EpisodeTranscript("trial", 1.0, "passthrough", None, [])))
+    store.pack(store.loose_names(), "step1")
+    monkeypatch.setattr(zipfile, "ZipFile", lambda path, real=zipfile.ZipFile: opened.append(path) or real(path))
+    assert len(list(Transcripts(tmp_path).read())) == 9 and len(opened) == 2
 
 
 def test_damage_is_named_and_skipped_and_a_later_format_is_refused(tokenizer, tmp_path, caplog):

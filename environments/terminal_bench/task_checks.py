@@ -13,7 +13,7 @@ from environments.terminal_bench.trial_config import agent_config
 from environments.terminal_bench.trials import TrialRunner
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import Finding
-from skyrl_core.rollout.environment import Outcome
+from skyrl_core.rollout.environment import Failure, Outcome
 from skyrl_core.trajectory import Task
 
 _AT_ONCE = 8
@@ -78,7 +78,10 @@ async def _play(config: Config, folder: Path, tasks_by_agent: dict[str, list[Tas
         bench = plain.terminal_bench_config
         bench.trials_dir, bench.harbor.name, bench.harbor.enable_reward_shaping = None, agent, False
         async with places:
-            return await TrialRunner(plain, folder).run(task, f"check-{agent}-{index}", _NO_GATEWAY)
+            try:
+                return await TrialRunner(plain, folder).run(task, f"check-{agent}-{index}", _NO_GATEWAY)
+            except Exception as error:  # Harbor could not even build the trial
+                return Outcome(None, Failure.of(error, infrastructure=True))
 
     return [
         await asyncio.gather(*(play(agent, index, task) for index, task in enumerate(tasks)))

@@ -1,5 +1,6 @@
 """Routes the flat `harbor.*` settings to the places where Harbor reads them."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ from harbor.models.trial.config import AgentConfig, EnvironmentConfig, TaskConfi
 
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import SANDBOX_ALIASES
-from skyrl_core.config.terminal_bench import Harbor
 from skyrl_core.trajectory import Task
 
 # Harbor wants exactly one slash, which rules out a Hub id. The gateway does not read the name.
@@ -36,7 +36,7 @@ def trial_config(config: Config, task: Task, name: str, trials_dir: Path, api_ba
         trials_dir=trials_dir,
         timeout_multiplier=harbor.timeout_multiplier,
         agent=agent_config(config, api_base, time_limit),
-        environment=_sandbox(harbor),
+        environment=_sandbox(config),
         verifier=VerifierConfig(override_timeout_sec=harbor.verifier_override_timeout_sec),
     )
 
@@ -69,12 +69,14 @@ def agent_config(config: Config, api_base: str, time_limit: float | None) -> Age
     return AgentConfig(**agent, override_timeout_sec=time_limit, kwargs=options | harbor.agent_kwargs)
 
 
-def _sandbox(harbor: Harbor) -> EnvironmentConfig:
+def _sandbox(config: Config) -> EnvironmentConfig:
+    harbor = config.terminal_bench_config.harbor
     options = harbor.model_dump(include={"override_cpus", "override_memory_mb", "override_storage_mb"})
     kind = harbor.sandbox
-    options["kwargs"] = (
-        {"auto_snapshot": harbor.auto_snapshot} if kind == "daytona" else {}
-    ) | harbor.environment_kwargs
+    # By Harbor's default, a sandbox that nobody removes runs, and is billed, for ever.
+    idle_minutes = math.ceil(config.trainer.timeouts.rollout_sec / 60)
+    daytona = {"auto_snapshot": harbor.auto_snapshot, "auto_stop_interval_mins": idle_minutes}
+    options["kwargs"] = (daytona if kind == "daytona" else {}) | harbor.environment_kwargs
     if kind == "bubblewrap":
         return EnvironmentConfig(import_path="environments.sandbox.environment:BubblewrapEnvironment", **options)
     if harbor.import_path:

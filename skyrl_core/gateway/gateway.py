@@ -29,6 +29,8 @@ _MOST_LOST_ENGINES = 3
 # The driver takes a dead engine off the list well within this time.
 _AVOID_SEC = 5.0
 _POLL_SEC = 0.25
+# Sandboxes may as well start during a sync, unless it is this late.
+_LATE_SYNC_SEC = 60.0
 
 # No tokeniser has longer tokens, so a text beyond this many characters a token is refused without tokenising it.
 _LONGEST_TOKEN = 256
@@ -127,8 +129,14 @@ class Gateway:
         for index in [index for index, engine in enumerate(self._engines) if engine is None]:
             self._avoided_until[index] = 0.0  # what comes back is another engine
         self._engines = engines
-        self._held_total = self._held_clock()
-        self._held_since = time.monotonic() if held else None
+        if held != (self._held_since is not None):
+            self._held_total = self._held_clock()
+            self._held_since = time.monotonic() if held else None
+
+    async def until_serving(self) -> None:
+        """An attempt that began without engines would only run out of time. The driver heals them, or ends the run."""
+        while all(engine is None for engine in self._engines) or self._held_clock() - self._held_total > _LATE_SYNC_SEC:
+            await asyncio.sleep(_POLL_SEC)
 
     def _held_clock(self) -> float:
         return self._held_total + (0.0 if self._held_since is None else time.monotonic() - self._held_since)

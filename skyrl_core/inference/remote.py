@@ -90,6 +90,10 @@ class RemoteEngine:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ActorLostError(f"The server at {self._url} does not answer: {error}") from None
         if not response.ok:
+            if response.status >= 500:
+                if route == "health":
+                    raise ActorLostError(f"The server at {self._url} is not healthy")
+                await self._call("GET", "health")  # a server outlives its engine for a moment
             raise RuntimeError(f"The server at {self._url} answers /{route} with {response.status}: {text[:300]}")
         return json.loads(text or "null")
 

@@ -30,9 +30,13 @@ def judge(outcome: Outcome, branches: list[Branch], rules: Harbor, *, gateway_fa
     return Episode(branches, float(reward), "passthrough", error)
 
 
+def timed_out_while_held(failure: Failure, held_sec: float) -> bool:
+    return failure.time_limit_sec is not None and held_sec > _MOST_HELD_SHARE * failure.time_limit_sec
+
+
 def _treatment(failure: Failure, rules: Harbor, gateway_fault: bool, held_sec: float) -> Treatment:
     ours = gateway_fault or failure.infrastructure
-    if failure.time_limit_sec is not None and (ours or held_sec > _MOST_HELD_SHARE * failure.time_limit_sec):
+    if (failure.time_limit_sec is not None and ours) or timed_out_while_held(failure, held_sec):
         return "mask"
     if failure.out_of_budget and gateway_fault:  # its last request was ours to fail, whatever the agent made of that
         return "mask"

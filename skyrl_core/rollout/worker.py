@@ -21,7 +21,7 @@ from skyrl_core.rollout.phases import Activity, EpisodeClock, current_clock
 from skyrl_core.rollout.retries import retry_wait
 from skyrl_core.rollout.spool import write_group
 from skyrl_core.rollout.transcribing import Played, Transcriber
-from skyrl_core.rollout.treatment import judge, judge_group
+from skyrl_core.rollout.treatment import judge, judge_group, timed_out_while_held
 from skyrl_core.trajectory import GROUP_DEADLINE, Episode, Group, GroupSummary, Task
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,8 @@ class _Member:
     name: str = ""
     attempt: Attempt | None = None
     details: dict[str, str] = field(default_factory=dict)
-    """These three are of its latest attempt."""
+    held: bool = False
+    """These four are of its latest attempt."""
     episode: Episode | None = None
 
     def result(self) -> tuple[Episode, Played]:
@@ -120,7 +121,10 @@ class RolloutWorker:
             await asyncio.to_thread(write_group, request.spool_file, Group(request.epoch, request.task.id, episodes))
         versions = {version for episode in episodes for turn in episode.turns for version in turn.reply.versions}
         return GroupSummary(
-            [replace(e.summary(), seconds=m.clock.seconds()) for e, m in zip(episodes, members, strict=True)],
+            [
+                replace(e.summary(), seconds=m.clock.seconds(), held=m.held)
+                for e, m in zip(episodes, members, strict=True)
+            ],
             min(versions, default=None),
             str(request.spool_file) if request.spool_file else None,
             request.name,
@@ -177,6 +181,7 @@ class RolloutWorker:
                     outcome = Outcome(None, Failure.of(error, infrastructure=True))
         fault, failure, member.details = attempt.fault is not None, outcome.failure, outcome.details
         episode = judge(outcome, attempt.record.branches, self._rules, gateway_fault=fault, held_sec=attempt.held_sec)
+        member.held = failure is not None and timed_out_while_held(failure, attempt.held_sec)
         if episode.error:
             detail = attempt.fault or (failure.message if failure else "")
             logger.warning("%s ended in %s (%s): %s", name, episode.error, episode.treatment, detail)
@@ -188,6 +193,7 @@ class RolloutWorker:
         async with nullcontext() if task.evaluation else self._turnstile:
             await self._slots.acquire()
         try:
+            await self._gateway.until_serving()
             yield
         finally:
             self._slots.release()

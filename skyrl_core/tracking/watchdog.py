@@ -43,7 +43,7 @@ class Watchdog:
     def see_group(self, group: GroupSummary) -> None:
         """Raises if most episodes are masked."""
         recent, limit = self._recent, self._limits.max_masked_share
-        counted = (episode for episode in group.episodes if episode.error != GROUP_DEADLINE)
+        counted = (episode for episode in group.episodes if episode.error != GROUP_DEADLINE and not episode.held)
         recent.extend((e.error or "an error in the group") if e.treatment == "mask" else None for e in counted)
         if len(recent) == recent.maxlen and (masked := len(recent) - recent.count(None)) > limit * len(recent):
             raise RunError(

@@ -1,6 +1,7 @@
 """Hands each group to the least busy rollout worker, and to another if that one is lost."""
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +12,12 @@ from skyrl_core.errors import ActorLostError
 from skyrl_core.rollout.worker import GroupRequest
 from skyrl_core.training.actors import within
 from skyrl_core.training.fleet import Fleet
-from skyrl_core.trajectory import GroupSummary, Task
+from skyrl_core.trajectory import EpisodeSummary, GroupSummary, Task
+
+logger = logging.getLogger(__name__)
+
+# A group that has seen this many workers die may be what kills them.
+_MOST_LOST_WORKERS = 2
 
 
 class Dispatcher:
@@ -24,9 +30,11 @@ class Dispatcher:
         self._watchers: dict[Any, asyncio.Task[None]] = {}
 
     async def play(self, request: GroupRequest) -> GroupSummary:
-        """It ends, because the pool raises when a worker has been replaced too often."""
-        workers, tries = self._fleet.workers, 0
-        while True:
+        """Waits for a worker if there is none. The pool raises when one has been replaced too often."""
+        workers = self._fleet.workers
+        for tries in range(_MOST_LOST_WORKERS):
+            if tries:  # those that died together, as on one node, must count once
+                await workers.ask_all("ping")
             await workers.until(lambda: workers.ready)
             worker = min(workers.ready, key=self._episodes.__getitem__)
             name = request.name + self._suffix + (f"_again{tries}" if tries else "")
@@ -34,7 +42,8 @@ class Dispatcher:
                 return await self._play_on(worker, replace(request, name=name))
             except ActorLostError as error:
                 workers.give_up(worker, error)
-                tries += 1
+        logger.warning("Task %s is masked: %d workers were lost while they played it", request.task.id, tries + 1)
+        return GroupSummary([EpisodeSummary(None, "mask", "WorkerLost", 0, 0)] * request.episodes, None, None)
 
     async def _play_on(self, worker: Any, request: GroupRequest) -> GroupSummary:
         call = asyncio.create_task(self._fleet.call(worker, "run_group", request))
@@ -67,9 +76,12 @@ class Dispatcher:
         task = next(iter(self._calls[worker].values()))
         self._watchers[worker] = asyncio.create_task(watch())
 
-    async def evaluate(self, tasks: Sequence[Task], step: int) -> list[GroupSummary]:
-        places = asyncio.Semaphore(self._config.trainer.eval_batch_size)
-        episodes = self._config.generator.eval_n_samples_per_prompt
+    async def evaluate(self, tasks: Sequence[Task], step: int, *, beside_training: bool = False) -> list[GroupSummary]:
+        episodes, at_once = self._config.generator.eval_n_samples_per_prompt, self._config.trainer.eval_batch_size
+        if beside_training:  # its episodes go first, and would take every trial slot
+            slots = self._config.terminal_bench_config.harbor.n_concurrent_trials
+            at_once = min(at_once, max(1, slots // 2 // episodes))
+        places = asyncio.Semaphore(at_once)
 
         async def play(index: int, task: Task) -> GroupSummary:
             async with places:

@@ -110,6 +110,7 @@ def rehearse(config: Config) -> Status:
     if not config.generator.run_engines_locally:
         _check_servers(config, trains=True)
     config = _without_checkpoints(config)
+    config.trainer.max_restarts = 0  # nothing would replace an engine that a repeated sync has left out
     config.trainer.run_name = f"check-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     with Progress(config.trainer.log_level) as progress:
         folder, model, (tasks, _) = RunFolder(config), find_model(config), load_tasks(config)

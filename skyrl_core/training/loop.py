@@ -100,6 +100,8 @@ class TrainingLoop:
                     leftover.unlink(missing_ok=True)
                 if tasks_set_aside := self.rollouts.set_aside:
                     logger.warning("Set aside, because they kept failing: %s", ", ".join(tasks_set_aside))
+                if left := len(list(self._folder.path.glob("open_attempts/*/*.json"))):
+                    logger.warning("%d sandbox(es) may still be running: see open_attempts/ in the run's folder", left)
         planned = self.rollouts.ledger.total_steps
         if self.step < planned:
             return f"the tasks ran out after {self.step} of {planned} steps, because groups were dropped"
@@ -117,6 +119,8 @@ class TrainingLoop:
         if self._updating:
             await self._updating
         if self._syncing:  # the interruption has taken its deadline away, and the ranks may be stuck in it
+            for engine in self.fleet.engines.ready:  # rank 0 may be waiting for one that hangs
+                self.fleet.kill(engine)
             await within(self._config, "sync_sec", "The weight sync", self.fleet.call_all(self.fleet.ranks, "ping"))
         await self._saver.save(self.step)
         await self._saver.wait()
@@ -186,7 +190,11 @@ class TrainingLoop:
         """Unless the step has one from before a resume, which met no weights that the resume has undone."""
         row = self._folder.rows.get(self.step, {})
         if "eval/tasks" not in row or (row.get("eval/version_max") or 0) > self.step:
-            self._validation.begin(self.step)
+            self._validation.begin(self.step, beside_training=not self._waits_for_evaluation)
+
+    @property
+    def _waits_for_evaluation(self) -> bool:
+        return self._config.trainer.eval_holds_training or not self.step or self.rollouts.ledger.exhausted
 
     def _record(self, step: int, metrics: dict[str, float]) -> None:
         self._folder.record_step(step, metrics)

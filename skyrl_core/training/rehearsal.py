@@ -86,12 +86,13 @@ class Rehearsal:
         episodes = [self._random_episode(length, seed) for seed, length in enumerate(lengths)]
         await asyncio.to_thread(write_group, path, Group(0, "longest", episodes))
         weight = 1 / sum(lengths) / len(fleet.ranks)
-        batch = [PlannedEpisode(str(path), i, length, 1.0, weight, weight, weight) for i, length in enumerate(lengths)]
+        # These tokens' ratios may be far above 1, where the clip would leave a positive advantage no gradient.
+        batch = [PlannedEpisode(str(path), i, length, -1.0, weight, weight, weight) for i, length in enumerate(lengths)]
         training = fleet.call_all(fleet.ranks, "train", [[batch]] * 2, _LEARNING_RATE, self._folder.spool / "stop")
         metrics = (await within(self._config, "learner_sec", "The step", training))[0]
         path.unlink()
-        if not metrics["policy/updated"]:
-            raise RunError("the gradient was not finite")
+        if not metrics["policy/updated"] or not metrics["policy/grad_norm"] > 0:
+            raise RunError("the gradient was zero or not finite")
         return f"{sum(lengths)} tokens on each rank"
 
     def _random_episode(self, length: int, seed: int) -> Episode:

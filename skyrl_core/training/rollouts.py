@@ -22,7 +22,7 @@ from skyrl_core.trajectory import GroupSummary, Task, Ticket
 
 logger = logging.getLogger(__name__)
 
-# The run stops after this many failed groups in a row, or two batches' worth if that is more.
+# No group starts after this many have failed in a row, or two batches' worth if that is more.
 _MOST_DROPS_IN_A_ROW = 16
 
 
@@ -48,6 +48,7 @@ class Rollouts:
         self._unsettled: dict[Ticket, GroupSummary | None] = {}
         self._group_ended, self._place_freed = asyncio.Event(), asyncio.Event()
         self._failed_in_a_row: list[tuple[str, GroupSummary]] = []
+        self._unwatched: dict[Ticket, GroupSummary | None] = {}
         self._refills = 0
         self._kept: list[GroupSummary] = []
         self._dropped: list[GroupSummary] = []
@@ -91,13 +92,19 @@ class Rollouts:
                 groups.create_task(self._play_for_training(reissued))
             while True:
                 self._place_freed.clear()
-                while ticket := self.ledger.admit():
+                while not self._is_failing and (ticket := self.ledger.admit()):
                     self._unsettled[ticket] = None
                     if self._is_set_aside(self._tasks[ticket.task].id):
                         self._drop(ticket, "set_aside")
                     else:
                         groups.create_task(self._play_for_training(ticket))
+                if self._is_failing and not self.ledger.running:  # not before, since failures end sooner than the rest
+                    raise self._starved()
                 await self._place_freed.wait()
+
+    @property
+    def _is_failing(self) -> bool:
+        return len(self._failed_in_a_row) >= max(_MOST_DROPS_IN_A_ROW, 2 * self._config.trainer.train_batch_size)
 
     def serve_version(self, version: int) -> None:
         self.ledger.version = version
@@ -133,14 +140,14 @@ class Rollouts:
     async def _play_for_training(self, ticket: Ticket) -> None:
         episodes, task = self._config.generator.n_samples_per_prompt, self._tasks[ticket.task]
         request = GroupRequest(f"train{ticket.number}", ticket.epoch, task, episodes, self._spool_file(ticket))
-        group = self._unsettled[ticket] = await self._dispatcher.play(request)
+        self._unwatched[ticket] = None
+        group = self._unsettled[ticket] = self._unwatched[ticket] = await self._dispatcher.play(request)
         self.finished_groups += 1
         all_masked = all(episode.treatment == "mask" for episode in group.episodes)
         if all_masked or group.oldest_version is None:
             self._drop(ticket, "all_masked" if all_masked else "nothing_sampled")
-            self._failed_in_a_row.append((task.id, group))
-            if len(self._failed_in_a_row) >= max(_MOST_DROPS_IN_A_ROW, 2 * self._config.trainer.train_batch_size):
-                raise self._starved()
+            if not any(episode.held for episode in group.episodes):
+                self._failed_in_a_row.append((task.id, group))
         else:
             self._blame_tasks(working=task.id)
             if self._refills_for(group):
@@ -150,7 +157,13 @@ class Rollouts:
                 self._kept.append(group)
                 self._group_ended.set()
         self._place_freed.set()
-        self.watchdog.see_group(group)
+        self._show_watchdog()
+
+    def _show_watchdog(self) -> None:
+        """In the order of admission. In that of their ends, failures would come first, and look like the majority."""
+        while oldest := next(iter(self._unwatched.values()), None):
+            del self._unwatched[next(iter(self._unwatched))]
+            self.watchdog.see_group(oldest)
 
     def _drop(self, ticket: Ticket, reason: str) -> None:
         self._dropped += filter(None, [self._unsettled[ticket]])

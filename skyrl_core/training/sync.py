@@ -75,6 +75,7 @@ class WeightSync:
             self._group, tries_left = [], tries_left - 1
             await fleet.engines.ask_all("leave_update")  # first, because rank 0 may be waiting for one that hangs
             await within(self._config, "ping_sec", f"{cause}. Aborting it", fleet.call_all(fleet.ranks, "ping"))
+            await fleet.engines.ask_all("leave_update")  # rank 0 may have begun the update since
 
     async def _watched(self, engines: list[Any], version: int, alarm: Alarm) -> None:
         """The ranks may be blocked in a collective, and could not tell us that an engine has gone."""

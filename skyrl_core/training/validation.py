@@ -17,15 +17,15 @@ class Validation:
         self, dispatcher: Dispatcher, tasks: Sequence[Task], record: Callable[[int, dict[str, float]], None]
     ) -> None:
         self._dispatcher, self._tasks, self._record = dispatcher, tasks, record
-        self._requests: asyncio.Queue[int] = asyncio.Queue()
+        self._requests: asyncio.Queue[tuple[int, bool]] = asyncio.Queue()
         self._running: int | None = None
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, *, beside_training: bool) -> None:
         if self._running is not None:
             logger.warning("Step %d is not evaluated, because step %d's evaluation still runs", step, self._running)
         elif self._tasks:
             self._running = step
-            self._requests.put_nowait(step)
+            self._requests.put_nowait((step, beside_training))
 
     async def wait(self) -> None:
         """For the evaluation's groups, each of which has a deadline."""
@@ -33,8 +33,8 @@ class Validation:
 
     async def run(self) -> None:
         while True:
-            step, began = await self._requests.get(), time.monotonic()
-            groups = await self._dispatcher.evaluate(self._tasks, step)
+            (step, beside_training), began = await self._requests.get(), time.monotonic()
+            groups = await self._dispatcher.evaluate(self._tasks, step, beside_training=beside_training)
             self._record(step, evaluation_metrics(groups) | {"timing/eval": time.monotonic() - began})
             self._running = None
             self._requests.task_done()

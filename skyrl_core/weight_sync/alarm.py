@@ -33,9 +33,14 @@ class Alarm:
         """Destroys the communicator, if this process has one, when the alarm rings or the time is up."""
         over, deadline = threading.Event(), time.monotonic() + self.seconds
 
+        def refuse(*_: object, **__: object) -> None:
+            raise RuntimeError("the weight transfer was aborted")
+
         def watch() -> None:
             while communicator and not over.wait(_POLL_SEC):
                 if Path(self.file).exists() or time.monotonic() > deadline:
+                    self.ring("its time was up")
+                    communicator.broadcast = refuse  # a destroyed NCCL communicator would skip it without a word
                     return communicator.destroy()
 
         thread = threading.Thread(target=watch, daemon=True)

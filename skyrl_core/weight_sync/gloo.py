@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch.distributed import PrefixStore, ProcessGroupGloo
+from vllm.distributed.utils import StatelessProcessGroup
 from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory, WeightTransferTrainerFactory
-from vllm.distributed.weight_transfer.nccl_common import NCCLWeightTransferInitInfo, stateless_init_metadata_group
+from vllm.distributed.weight_transfer.nccl_common import NCCLWeightTransferInitInfo
 from vllm.distributed.weight_transfer.nccl_engine import (
     NCCLTrainerInitInfo,
     NCCLTrainerWeightTransferEngine,
@@ -21,6 +22,8 @@ from vllm.distributed.weight_transfer.nccl_engine import (
 
 # A backstop. The driver's own deadline on a sync is the one that a user sets.
 _TIMEOUT = timedelta(hours=1)
+# No alarm can end the wait for a member that has died before it joined.
+_JOIN_SEC = 120
 _POLL = timedelta(seconds=0.2)
 # gloo cannot cancel a broadcast, and freeing its group would wait for it.
 _abandoned: list[object] = []
@@ -31,7 +34,7 @@ class GlooCommunicator:
 
     def __init__(self, host: str, port: int, rank: int, world_size: int) -> None:
         self.rank = rank
-        self._rendezvous = stateless_init_metadata_group(host, port, rank, world_size)
+        self._rendezvous = StatelessProcessGroup.create(host, port, rank, world_size, store_timeout=_JOIN_SEC)
         self._group: Any = ProcessGroupGloo(PrefixStore("weights", self._rendezvous.store), rank, world_size, _TIMEOUT)
 
     def broadcast(self, tensor: torch.Tensor, src: int, stream: object = None) -> None:

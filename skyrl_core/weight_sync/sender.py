@@ -71,7 +71,7 @@ class EngineClient:
         self._wait([engine.receive_update.remote(update_info) for engine in self._engines])
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        self.alarm.check()  # an aborted NCCL communicator skips its broadcasts without a word
+        self.alarm.check()  # an aborted NCCL broadcast returns as if it had worked
         self._wait([engine.finish_update.remote(self.version) for engine in self._engines])
 
     def _wait(self, calls: list[Any]) -> None:

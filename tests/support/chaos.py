@@ -126,7 +126,7 @@ class Chaos:
         trained = [group for group in groups if group["reason"] != "run_ended"]
         assert Counter(group["step"] for group in trained) == {row["step"]: BATCH for row in steps}
         assert {error for group in trained for error in group["errors"]} == {None}
-        assert all(row["policy/logprob_gap"] < 1e-3 for row in steps if not row["async/staleness_max"])
+        assert max(row["policy/logprob_gap"] for row in steps if not row["async/staleness_max"]) < 1e-3
 
         # AdamW's own count shows that the weights have had each of these steps once.
         state = {"optimizer": {"model.norm.weight": {"step": torch.zeros(())}}}

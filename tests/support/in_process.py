@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,8 +19,8 @@ from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training import fleet, pool, worker_actor
 from skyrl_core.training.layout import Node, plan_layout
-from skyrl_core.training.loop import TrainingLoop
 from skyrl_core.training.model_source import find_model
+from skyrl_core.training.restarts import RestartingLoop
 from skyrl_core.training.resume import Start
 from skyrl_core.trajectory import Reply, Task
 from tests.support.jobs import read_lines
@@ -66,7 +67,7 @@ class Engine:
     async def generate(self, prompt_ids, sampling, max_tokens, seed, ignore_stop=False):
         await CURRENT.run.reached("generate", self)
         await self._running.wait()
-        assert self.version in (CURRENT.run.sent, CURRENT.run.sent - 1)
+        assert self.version == CURRENT.run.sent
         self.served += 1
         ids = random.Random(seed).choices(range(64, 90), k=4)
         return Reply(ids, [-1.0] * 4, [self.version] * 4, None, "length"), 0
@@ -89,7 +90,10 @@ class Engine:
     async def ping(self):
         return 0
 
-    start = close = leave_update = ping
+    async def start(self):
+        await CURRENT.run.reached("load", self)
+
+    close = leave_update = ping
 
 
 class Rank:
@@ -182,7 +186,7 @@ class Run:
     async def reached(self, point, subject):
         return await self.hooks[point](subject) if point in self.hooks else None
 
-    async def __call__(self, *overrides, tasks=8):
+    async def __call__(self, *overrides, tasks=8, val_tasks=1):
         config = load_config(
             [
                 f"experiments_dir={self.path.parent}",
@@ -195,11 +199,12 @@ class Run:
         )
         model, folder = find_model(config), RunFolder(config)
         folder.create()
-        actors = fleet.Fleet(config, model, plan_layout(config, [Node(2, 0, 2**36)], model), folder.path)
-        train, val = [Task(f"t{number}", "") for number in range(tasks)], [Task("v", "")]
+        layout = plan_layout(config, [Node(2, 0, 2**36)], model)
+        new_fleet = partial(fleet.Fleet, config, model, layout, folder.path)
+        train, val = ([Task(f"t{number}", "") for number in range(count)] for count in (tasks, val_tasks))
         try:
             rest = Progress("INFO"), Start("", ""), Publisher(config, folder.path)
-            await TrainingLoop(config, model, actors, train, val, folder, *rest).run()
+            await RestartingLoop(config, model, new_fleet, train, val, folder, *rest).run()
         except Exception as error:
             raise first_cause(error) from None
         finally:
