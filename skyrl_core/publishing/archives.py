@@ -27,24 +27,25 @@ def archive_trials(run: Run) -> None:
     folder = Path(settings.archive_dir) / run.path.name if settings.archive_dir else run.trials / _FOLDER
     stamp = f"step{run.step}_{datetime.now(UTC):%Y%m%d_%H%M%S_%f}"
     with run.lock(_LOCK, wait=True):
-        # Once the job has ended, no folder is in use. Looked at after the listing, since a next link may start.
+        # In this order: a listed group has all its folders, and a next link of the chain may start at any time.
+        groups = transcripts.loose_names()
         present = {path.name for path in run.trials.glob("[!.]*/")} - {_FOLDER}
         has_ended = (run.path / "summary.json").exists()
-        groups = transcripts.loose_names()
         finished = {episode.trial for group in transcripts.read(groups) for episode in group.episodes if episode.turns}
         if not has_ended and len(finished) < settings.min_trials_to_archive:
             return
         archived = {trial for trials in _archives(folder).values() for trial in trials}
+        prefixes = tuple(f"{group}-" for group in groups)
+        others = {trial for trial in present - finished if has_ended or trial.startswith(prefixes)}
         # Apart, because traces have no row for the others, and so `cleanup` must leave their archive.
-        for kind, trials in (("trials", present & finished), ("other", present - finished if has_ended else set())):
+        for kind, trials in (("trials", present & finished), ("other", others)):
             if new := [trial for trial in sorted(trials - archived) if _is_readable(run.trials / trial)]:
                 ending = "" if settings.compression == "none" else f".{settings.compression}"
                 _pack(run.trials, new, folder / f"{kind}_{stamp}.tar{ending}")
                 archived.update(new)
                 logger.log(logging.INFO if has_ended else logging.DEBUG, "Archived %d trial(s) in %s", len(new), folder)
         if settings.delete_after_archive:
-            for trial in present & archived:
-                run.remove_trial(trial)
+            run.remove_folders(present & archived)
         if groups:
             transcripts.pack(groups, stamp)
 
@@ -52,8 +53,7 @@ def archive_trials(run: Run) -> None:
 def remove_trials(run: Run, trials: set[str]) -> None:
     """Their folders, and those archives in the trials' folder that hold no others. An `archive_dir` is left alone."""
     with run.lock(_LOCK, wait=True):
-        for trial in trials & {path.name for path in run.trials.glob("*/")}:
-            run.remove_trial(trial)
+        run.remove_folders(trials & {path.name for path in run.trials.glob("*/")})
         for archive, held in _archives(run.trials / _FOLDER).items():
             if trials.issuperset(held):
                 archive.unlink()

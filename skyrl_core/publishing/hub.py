@@ -5,13 +5,14 @@ from json import JSONDecodeError
 from pathlib import Path
 
 import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_session, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_session
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import parse_ratelimit_headers
 from huggingface_hub.utils.sha import git_hash
 
 from skyrl_core.errors import RunError, UserError
+from skyrl_core.publishing.credentials import has_hub_token
 from skyrl_core.publishing.retrying import with_retries
 
 CARD = "README.md"
@@ -23,7 +24,7 @@ class HubRepo:
         """Creates the repository and the branch, where they are missing."""
         if constants.is_offline_mode():
             raise UserError("HF_HUB_OFFLINE is set")
-        if not get_token():
+        if not has_hub_token():
             raise UserError("there is no Hugging Face token; set HF_TOKEN, or run `hf auth login`")
         self._api, self._id, self._kind, self._revision = HfApi(), repo_id, kind, revision
         self.url = repo_url(repo_id, kind, revision)

@@ -2,7 +2,6 @@
 
 import getpass
 import logging
-import os
 import socket
 import uuid
 from contextlib import suppress
@@ -13,12 +12,13 @@ import httpx
 from postgrest import APIError
 from supabase import Client
 
-from skyrl_core.errors import RunError, UserError
+from skyrl_core.errors import RunError
+from skyrl_core.publishing.credentials import supabase_keys
 from skyrl_core.publishing.models import newest_export
 from skyrl_core.publishing.retrying import with_retries
 from skyrl_core.publishing.run import Run, is_hub_id, public_name
 from skyrl_core.publishing.traces import traces_repo_id
-from skyrl_core.redaction import keys_file, map_text
+from skyrl_core.redaction import map_text
 from skyrl_core.tracking.records import read_json
 
 try:
@@ -38,10 +38,7 @@ def register(run: Run, model_url: str | None, traces_url: str | None) -> None:
     if run.status != "completed" or not export:  # the row is never updated, so it must be the last word
         logger.info("Registration: only a completed run with an export is registered")
         return
-    keys = {**os.environ, **keys_file()}
-    url, key = keys.get("SUPABASE_URL", ""), keys.get("SUPABASE_SERVICE_ROLE_KEY") or keys.get("SUPABASE_ANON_KEY")
-    if not url.startswith(("http://", "https://")) or not key:
-        raise UserError("set KEYS to a file that has SUPABASE_URL=https://... and SUPABASE_SERVICE_ROLE_KEY=...")
+    url, key = supabase_keys()
     try:
         name, is_new = _write(create_client(url, key), run, model_url or str(export[1]), traces_url)
     except APIError as error:

@@ -4,7 +4,7 @@ import fcntl
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -43,9 +43,7 @@ class Run:
 
     @cached_property
     def redactor(self) -> Redactor:
-        from huggingface_hub import get_token
-
-        return Redactor({"config": self.config.model_dump(), "token": get_token()})
+        return Redactor(self.config.model_dump())
 
     @contextmanager
     def lock(self, name: str, *, wait: bool = False) -> Iterator[None]:
@@ -58,10 +56,10 @@ class Run:
                 pass
             yield
 
-    def remove_trial(self, name: str) -> None:
-        """Renamed first, so that a kill leaves no half of a trial under its name."""
+    def remove_folders(self, trials: Iterable[str]) -> None:
+        """Renamed first, so that a kill leaves no half of a trial under its name. The next call removes that half."""
         doomed = self.trials / ".removing"
-        if (self.trials / name).is_dir():
+        for name in trials:
             doomed.mkdir(exist_ok=True)
             (self.trials / name).rename(doomed / name)
         shutil.rmtree(doomed, ignore_errors=True)

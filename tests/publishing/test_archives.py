@@ -55,6 +55,15 @@ def test_finished_trials_are_packed_during_the_run_and_the_rest_after_it(run, pu
     assert pq.read_table(run.path / "traces/data")["trial_name"].to_pylist() == run.played
 
 
+def test_retried_and_silent_trials_of_a_finished_group_do_not_wait_for_the_end(run, publish):
+    others = [*run.play("train3", reason="all_masked", turns=[]), "train3-0-task-retry1"]
+    for name in (others[-1], "train30-0-running", "train3_resume1-0-running"):
+        run.trial_folder(name)
+    publish(run)
+    assert archived(run.trials / "archives") == sorted([*run.played, *others])
+    assert loose(run) == ["train2-0-running", "train30-0-running", "train3_resume1-0-running"]
+
+
 @pytest.mark.parametrize(("compression", "start"), [("none", b"train0"), ("bz2", b"BZh"), ("xz", b"\xfd7zXZ")])
 def test_another_folder_and_compression_without_deleting(run, publish, tmp_path, compression, start):
     settings = [f"archive_dir={tmp_path}/cold", f"compression={compression}", "delete_after_archive=false"]
