@@ -123,6 +123,18 @@ def test_markup_and_escape_codes_stay_text(tmp_path, show):
     assert page.title() == "<b>run: report"
 
 
+def test_secrets_stay_out_of_the_page(tmp_path, show, monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "from-the-environment")
+    text = f"from-the-environment ghp_{'b' * 36} http://me:hunter2@host"
+    folder = new_run(tmp_path, project_name=text)
+    add_group(folder.path, "train0", "task", [episode(1.0, (text, text), verifier=text)], step=1)
+    folder.record_end("failed", 1, text)
+    page = show(folder.path)
+    opened(page, "task")
+    assert page.text_content("main").count("<removed> <removed> http://me:<removed>@host") == 5
+    assert "hunter2" not in page.content()
+
+
 def test_runs_side_by_side_with_a_live_one_and_an_evaluation(tmp_path, show):
     first, second = trained_run(tmp_path / "a", seed=1), trained_run(tmp_path / "b", seed=2)
     (second / "summary.json").unlink()

@@ -4,7 +4,7 @@ import base64
 import gzip
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, zip_longest
 
 from skyrl_core.report.run import GroupLine, Run
@@ -36,15 +36,14 @@ def _by_priority(lines: dict[str, GroupLine], evaluations: list[str]) -> Iterato
     return filter(None, dict.fromkeys(chain.from_iterable(turns)))
 
 
-def _clipped(text: str) -> list[str | int]:
-    """The text; or its start, the number of characters that are left out, and its end."""
-    half = MOST_CHARACTERS // 2
-    return [text] if len(text) <= MOST_CHARACTERS else [text[:half], len(text) - 2 * half, text[-half:]]
+def _episode(episode: EpisodeTranscript, clean: Callable[[str], str]) -> Record:
+    def clipped(text: str) -> list[str | int]:
+        """The text; or its start, the number of characters that are left out, and its end."""
+        text, half = clean(text), MOST_CHARACTERS // 2
+        return [text] if len(text) <= MOST_CHARACTERS else [text[:half], len(text) - 2 * half, text[-half:]]
 
-
-def _episode(episode: EpisodeTranscript) -> Record:
     turns = [
-        {"context": _clipped(turn.context), "sampled": _clipped(turn.sampled), "cut": turn.cut, "branch": turn.branch}
+        {"context": clipped(turn.context), "sampled": clipped(turn.sampled), "cut": turn.cut, "branch": turn.branch}
         for turn in episode.turns
     ]
     return {
@@ -55,13 +54,13 @@ def _episode(episode: EpisodeTranscript) -> Record:
         "retried": episode.retried,
         "versions": episode.versions,
         "tokens": sum(turn.sampled_tokens for turn in episode.turns),
-        "verifier": _clipped(episode.details.get("verifier_output", "")),
+        "verifier": clipped(episode.details.get("verifier_output", "")),
         "turns": turns,
     }
 
 
-def _entry(group: GroupTranscript, line: GroupLine | None) -> Record:
-    packed = gzip.compress(json.dumps([_episode(episode) for episode in group.episodes]).encode(), 6, mtime=0)
+def _entry(group: GroupTranscript, line: GroupLine | None, clean: Callable[[str], str]) -> Record:
+    packed = gzip.compress(json.dumps([_episode(episode, clean) for episode in group.episodes]).encode(), 6, mtime=0)
     return {
         "task": group.task,
         "step": line.step if line else _evaluation_step(group.name),
@@ -85,7 +84,7 @@ def choose_groups(run: Run, room: int, task: str) -> Record:
     for group in transcripts.read(_by_priority(wanted, evaluations)):
         if task not in group.task:
             continue
-        entry = _entry(group, lines.get(group.name))
+        entry = _entry(group, lines.get(group.name), run.clean)
         if (size := len(json.dumps(entry))) <= room:
             chosen[group.name], room = entry, room - size
         else:

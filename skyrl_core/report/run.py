@@ -10,6 +10,7 @@ from statistics import fmean
 
 import msgspec
 
+from skyrl_core.redaction import Redactor, map_text
 from skyrl_core.tracking.records import Record, read_config, read_json, read_lines
 
 MOST_POINTS = 1000
@@ -66,7 +67,9 @@ def _flat(values: Record, prefix: str = "") -> dict[str, str]:
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.settings = _flat(read_config(folder))
+        config = read_config(folder)
+        self.clean = Redactor(config).without_any
+        self.settings = map_text(_flat(config), self.clean)
         rows = [_row(line) for line in read_lines(folder / "metrics.jsonl")]
         groups = [_group(line) for line in read_lines(folder / "groups.jsonl")]
         self._rows, self.groups = [row for row in rows if row], [group for group in groups if group]
@@ -77,11 +80,12 @@ class Run:
         summary, metrics = read_json(self.folder / "summary.json"), self.folder / "metrics.jsonl"
         written = datetime.fromtimestamp((metrics if metrics.exists() else self.folder).stat().st_mtime, UTC)
         validation = [(row["step"], row["eval/avg_reward"]) for row in self._rows if "eval/avg_reward" in row]
+        reason = summary.get("reason", f"running, or killed; last heard of at {written:%Y-%m-%d %H:%M} UTC")
         fates = Counter(group.reason or "trained" for group in self.groups)
         return {
             "model": self.settings.get("trainer.policy.model.path", ""),
             "status": summary.get("status", "not ended"),
-            "reason": summary.get("reason", f"running, or killed; last heard of at {written:%Y-%m-%d %H:%M} UTC"),
+            "reason": self.clean(reason),
             "steps": max((row["step"] for row in self._rows), default=0),
             "seconds": sum(self._values("timing/step")),
             "episodes": sum(len(group.rewards) for group in self.groups),

@@ -14,6 +14,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record as LogRecord  # type: ignore[attr-defined]
 
 from skyrl_core.files import write_atomically
+from skyrl_core.redaction import Redactor, map_text
 from skyrl_core.tracking.records import Record, read_json, read_lines
 from skyrl_core.tracking.run_folder import FORMAT_VERSION
 from skyrl_core.transcripts import Transcripts
@@ -59,6 +60,7 @@ class WandbRun:
         os.environ.setdefault("WANDB_CACHE_DIR", str(self._folder / "cache"))
         self._state: Record = {"id": secrets.token_hex(8), "url": None} | read_json(self._folder / "run.json")
         self._remember()
+        self._clean = Redactor(config).without_any
         try:
             self._run = self._start(config, None)
         except (wandb.errors.UsageError, wandb.errors.CommError) as error:
@@ -84,7 +86,7 @@ class WandbRun:
             dir=self._run_dir,
             project=config["trainer"]["project_name"],
             name=config["trainer"]["run_name"],
-            config=config,
+            config=map_text(config, self._clean),
             # The program, the repository and the console would be those of this process, and not of the job.
             settings=wandb.Settings(console="off", silent=True, disable_git=True, save_code=False, x_disable_meta=True),
         )
@@ -139,7 +141,7 @@ class WandbRun:
         table = wandb.Table(columns=["step", "task", "trial", "reward", "treatment", "error", "conversation"])
         for episode in group.episodes:
             messages = episode.conversation(len(episode.turns) - 1) if episode.turns else []
-            text = "\n\n".join(f"[{message['role']}]\n{message['content']}" for message in messages)
+            text = "\n\n".join(f"[{message['role']}]\n{self._clean(message['content'])}" for message in messages)
             if len(text) > _SAMPLE_CHARACTERS:
                 text = f"{text[: _SAMPLE_CHARACTERS // 2]}\n[...]\n{text[-_SAMPLE_CHARACTERS // 2 :]}"
             table.add_data(step, group.task, episode.trial, episode.reward, episode.treatment, episode.error, text)
