@@ -1,9 +1,11 @@
 """`entrypoints.check check.level=tasks`, with real sandboxes."""
 
 import pytest
+from huggingface_hub import constants
 
 from entrypoints.check import main
 from tests.support.jobs import ROOT
+from tests.support.servers import Supabase
 from tests.support.tasks import write_task
 
 pytestmark = pytest.mark.slow
@@ -67,3 +69,25 @@ def test_what_may_be_meant_is_only_a_warning(check, tmp_path):
     (tmp_path / "template").write_text(DROPS_REASONING)
     status, output = check({"unsolved": {}}, f"{TEMPLATE}={tmp_path / 'template'}")
     assert status == 0 and "rewrites earlier replies" in output and "have no solution" in output
+
+
+def test_publishing_needs_its_credentials_and_no_server_is_asked(check, tmp_path, monkeypatch):
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE", "KEYS", "SUPABASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    upload = "terminal_bench_config.trace_upload"
+    on_disk = ["check.sample=0", f"{upload}.enabled=true"]
+    assert check({"good": {}}, *on_disk)[0] == 0
+    asked = [*on_disk, f"{upload}.repo_org=org", "trainer.hf_hub_repo_id=a/b", "trainer.enable_db_registration=true"]
+    status, output = check({}, *asked)
+    assert status == 2 and "found 2 problem(s)" in output
+    assert f"no Hugging Face token for trainer.hf_hub_repo_id and {upload}.repo_org\n  Set HF_TOKEN" in output
+    assert "trainer.enable_db_registration: set KEYS" in output
+
+    (tmp_path / "token").write_text("from-a-login")
+    monkeypatch.setenv("KEYS", str(tmp_path / "keys"))
+    status, output = check({}, *asked)
+    assert "found 1 problem(s)" in output and "keys cannot be read" in output
+    with Supabase() as server:
+        (tmp_path / "keys").write_text(f"SUPABASE_URL={server.url}\nSUPABASE_ANON_KEY=any")
+        assert check({}, *asked)[0] == 0 and not server.requests

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import ENGINE, HARBOR
-from skyrl_core.errors import Finding
+from skyrl_core.errors import Finding, UserError
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.template import ChatTemplate
+from skyrl_core.publishing.credentials import has_hub_token, supabase_keys
 from skyrl_core.rollout.environment import environment_class
 from skyrl_core.training.model_source import ModelSource
 from skyrl_core.trajectory import Reply, Task
@@ -19,7 +20,7 @@ _STABLE_TEMPLATE = "chat_templates/qwen3_thinking_acc.jinja2"
 
 def find_problems(config: Config, model: ModelSource, tasks: Sequence[Task]) -> list[Finding]:
     template, environment = ChatTemplate(model.tokenizer(), model.stop_token_ids), environment_class(config)
-    found = [*_paths(config), *_history(config, model, template)]
+    found = [*_paths(config), *_credentials(config), *_history(config, model, template)]
     if first_prompts := getattr(environment, "first_prompts", None):
         variables = config.terminal_bench_config.harbor.template_variables
         lengths = [len(template.encode(template.render(chat, variables))) for chat in first_prompts(config, tasks)]
@@ -45,6 +46,28 @@ def _paths(config: Config) -> Iterator[Finding]:
         except OSError as error:
             yield Finding(
                 f"{key}={path} cannot be written: {error.strerror}", "Choose a folder that every node can write."
+            )
+
+
+def _credentials(config: Config) -> Iterator[Finding]:
+    trainer, upload = config.trainer, config.terminal_bench_config.trace_upload
+    later = "Or leave that setting out, and give it to entrypoints.publish after the run."
+    uploads = {
+        "trainer.hf_hub_repo_id": trainer.hf_hub_repo_id,
+        "terminal_bench_config.trace_upload.repo_org": upload.enabled and upload.repo_org,
+    }
+    if (keys := [key for key, value in uploads.items() if value]) and not has_hub_token():
+        yield Finding(
+            f"There is no Hugging Face token for {' and '.join(keys)}",
+            f"Set HF_TOKEN, or run `hf auth login`. {later}",
+        )
+    if trainer.enable_db_registration:
+        try:
+            supabase_keys()
+        except UserError as error:
+            yield Finding(
+                f"There are no Supabase keys for trainer.enable_db_registration: {error}",
+                f"KEYS names a file of NAME=value lines; the environment may hold them instead. {later}",
             )
 
 
