@@ -10,9 +10,11 @@ from skyrl_core.config.saved import change_config
 from skyrl_core.errors import UserError
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.template import ChatTemplate
+from skyrl_core.redaction import Redactor
 from skyrl_core.rollout.transcribing import Played, Transcriber
 from skyrl_core.trajectory import Episode, Reply, Task
 from skyrl_core.transcripts import EpisodeTranscript, GroupTranscript, Transcripts
+from tests.support.made_run import MadeRun
 
 
 def user(text):
@@ -119,3 +121,11 @@ async def test_a_worker_removes_its_secrets_and_outlives_a_failure_to_write(toke
     assert repr(episode).count("<removed>") == 5 and episode.details == {"verifier_output": "<removed> ?"}
     await Transcriber(config, tmp_path / "gone").write(*group)
     assert "train0 could not be written" in caplog.text
+
+
+def test_the_saved_config_and_the_redactor_agree_on_what_names_a_secret(tmp_path):
+    run = MadeRun(
+        tmp_path, "terminal_bench_config.harbor.agent_kwargs={passwd:hunter2hunter2,API_KEY_2:hunter3hunter3}"
+    )
+    assert "hunter" not in (run.path / "config.yaml").read_text()
+    assert "hunter" not in Redactor(run.config.model_dump()).without_known(repr(run.config))

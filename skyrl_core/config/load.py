@@ -74,7 +74,7 @@ def _override(values: dict[str, Any], arguments: Sequence[str]) -> None:
     for argument in arguments:
         key, equals, text = argument.lstrip("+").partition("=")
         if not equals or key in _ADDED_GROUPS or "${" in text:
-            raise UserError(f"resolved_config takes only plain KEY=VALUE overrides, and not {argument!r}")
+            raise UserError(f"A saved config takes only plain KEY=VALUE overrides, and not {argument!r}")
         *sections, name = key.split(".")
         section = values
         for part in sections:

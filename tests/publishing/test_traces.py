@@ -11,7 +11,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.errors import OIDCError
+from huggingface_hub.utils import _auth, validate_repo_id
 
 from skyrl_core.publishing import shards, traces
 from skyrl_core.publishing.run import Run
@@ -178,6 +179,15 @@ def test_without_the_hub_the_dataset_stays_on_disk(run, hub, publish, monkeypatc
     assert trials_in(on_disk(run)) == folders(run) == run.played and not hub.repos
 
 
+def test_a_token_that_cannot_be_fetched_still_leaves_the_dataset(run, publish, monkeypatch):
+    def refuse():
+        raise OIDCError("the exchange failed")
+
+    monkeypatch.setattr(_auth, "_get_token_from_oidc", refuse)
+    assert "the exchange failed" in publish(run, status=1)
+    assert trials_in(on_disk(run)) == folders(run) == run.played
+
+
 def test_a_commit_that_the_hub_only_claims_deletes_nothing(run, hub, publish, monkeypatch):
     real = hub._commit
     monkeypatch.setattr(hub, "_commit", lambda repo, files, body: real(repo, dict(files), body))
@@ -251,9 +261,11 @@ def test_secrets_are_removed_and_their_lookalikes_stay(run, hub, publish, monkey
     monkeypatch.setenv("KEYS", str(tmp_path / "keys"))
     monkeypatch.setenv("DAYTONA_API_KEY_2", "from-the-environment")
     monkeypatch.setenv("SHORT_KEY", "done")
+    Path(constants.HF_TOKEN_PATH).parent.mkdir()
+    Path(constants.HF_TOKEN_PATH).write_text("from-an-earlier-login\n")
     shaped = ["hf_" + "a" * 34, "sk-proj-" + "a1" * 20, "ghp_" + "b" * 36, "AKIA" + "C" * 16]
     shaped += [".".join(["eyJ" + "d" * 20] * 3)]
-    secrets = [TOKEN, "from the keys file", "from-the-environment", *shaped]
+    secrets = [TOKEN, "from the keys file", "from-the-environment", "from-an-earlier-login", *shaped]
     wrapped = [
         "Bearer {}",
         "postgres://user:{}@host/db",
@@ -281,8 +293,9 @@ def test_any_run_name_gives_a_repository_of_its_own(tmp_path):
     [
         ("trainer.hf_hub_repo=a/b", "Did you mean trainer.hf_hub_repo_id"),
         ("trainer.hf_hub_repo_id=https://host/a/b", "trainer.hf_hub_repo_id"),
-        ("trainer.seed.x=1", "not a setting"),
-        ("--force", "Expected KEY=VALUE"),
+        ("trainer.seed.x=1", "Unknown key trainer.seed.x"),
+        ("trainer.seed={", "not KEY=VALUE"),
+        ("--force", "only plain KEY=VALUE"),
         (f"{UPLOAD}.enabled=false", "asks for no publishing"),
     ],
 )
