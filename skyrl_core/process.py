@@ -11,6 +11,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 # Each of these libraries contacts an outside address unless it is told not to.
 NO_PHONING_HOME = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or `ray start --head` reports that the statistics are off
     "VLLM_NO_USAGE_STATS": "1",
     "HARBOR_TELEMETRY": "0",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
