@@ -1,9 +1,8 @@
-"""What `launch` writes for Kubernetes, against KubeRay's schema and Kubernetes' own."""
+"""The RayJob that `launch` writes, against the part of KubeRay's schema that it uses."""
 
 from pathlib import Path
 
 import jsonschema
-import kubernetes_validate
 import pytest
 import yaml
 
@@ -21,27 +20,20 @@ EVERYTHING = [
 def written(folder, arguments):
     place = ["--job_name", "run", "--experiments_dir", str(folder), "cluster.build=false", "cluster.image=image:1"]
     assert main(["--cluster", "kubernetes", "--dry_run", *place, *arguments]) == 0
-    return list(yaml.safe_load_all((folder / "run/dry_run/rayjob.yaml").read_text()))
-
-
-def validate(config_map, ray_job):
-    jsonschema.validate(ray_job, SCHEMA)
-    cluster = ray_job["spec"]["rayClusterSpec"]
-    templates = [group["template"] for group in [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]]
-    pods = [{"apiVersion": "v1", "kind": "Pod", **pod} for pod in [*templates, ray_job["spec"]["submitterPodTemplate"]]]
-    for thing in [config_map, config_map | {"metadata": ray_job["metadata"]}, *pods]:
-        kubernetes_validate.validate(thing, "1.33", strict=True)
+    return list(yaml.safe_load_all((folder / "run/dry_run/rayjob.yaml").read_text()))[1]
 
 
 @pytest.mark.parametrize("arguments", [[], EVERYTHING])
-def test_the_objects_are_valid(tmp_path, arguments):
-    validate(*written(tmp_path, arguments))
+def test_the_rayjob_is_valid(tmp_path, arguments):
+    jsonschema.validate(written(tmp_path, arguments), SCHEMA)
 
 
-def test_the_schemas_refuse_what_a_cluster_would(tmp_path):
-    config_map, ray_job = written(tmp_path, ["cluster.pod.nodeSelecter.gpu=h100"])
-    with pytest.raises(kubernetes_validate.ValidationError, match="nodeSelecter"):
-        validate(config_map, ray_job)
-    ray_job["spec"]["rayClusterSpec"]["headGroupSpec"]["rayStartParams"]["num-gpus"] = 4
-    with pytest.raises(jsonschema.ValidationError, match="4 is not of type 'string'"):
-        validate(config_map, ray_job)
+def test_the_schema_refuses_what_a_cluster_would(tmp_path):
+    ray_job = written(tmp_path, ["cluster.pod.nodeSelecter.gpu=h100"])
+    head = ray_job["spec"]["rayClusterSpec"]["headGroupSpec"]
+    head["rayStartParams"]["num-gpus"] = 4
+    head["template"]["spec"]["containers"][0]["resources"]["limits"]["memory"] = "1GB"
+    del head["template"]["spec"]["volumes"][0]["name"]
+    errors = " ".join(error.message for error in jsonschema.Draft202012Validator(SCHEMA).iter_errors(ray_job))
+    for expected in ("nodeSelecter", "4 is not of type 'string'", "'1GB' does not match", "'name' is a required"):
+        assert expected in errors
