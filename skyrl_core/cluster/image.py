@@ -15,12 +15,13 @@ DOCKERFILE = "scripts/Dockerfile"
 MOST_BYTES = 2**30
 
 
-def tree_files(without: Path) -> list[Path]:
-    """Tracked and untracked ones, but none that git ignores, and none below `without`."""
+def tree_files(without: list[Path]) -> list[Path]:
+    """Tracked and untracked ones, but none that git ignores, and none in those folders of the tree."""
     if not (ROOT / ".git").exists():
         raise UserError("Only a git checkout can be built. Set cluster.build=false, and a tag in cluster.image.")
     names = call(["git", "-C", str(ROOT), "ls-files", "-z", "--cached", "--others", "--exclude-standard"]).split("\0")
-    paths = [ROOT / name for name in sorted(set(names)) if not (ROOT / name).is_relative_to(without)]
+    without = [folder for folder in without if ROOT in folder.parents]
+    paths = [ROOT / name for name in sorted(set(names)) if not any(map((ROOT / name).is_relative_to, without))]
     files = [path for path in paths if path.is_file() or path.is_symlink()]
     if sum(sizes := [path.lstat().st_size for path in files]) > MOST_BYTES:
         largest = files[sizes.index(max(sizes))]

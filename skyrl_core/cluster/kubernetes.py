@@ -7,7 +7,7 @@ import re
 import shlex
 import time
 from importlib.metadata import version
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
@@ -26,22 +26,25 @@ from skyrl_core.training.ray_cluster import OBJECT_STORE_BYTES
 _LABEL = "skyrl-core/run"
 _CONFIG_MOUNT = "/etc/skyrl-core"
 _LONGEST_NAME = 47  # KubeRay's limit for a RayJob
-_READ = ("data.train_data", "data.val_data", "trainer.policy.model.path", "trainer.ref.model.path")
+_TEMPLATE = "generator.engine_init_kwargs.custom_chat_template_chat_completion_path"
+_READ = ("data.train_data", "data.val_data", "trainer.policy.model.path", "trainer.ref.model.path", _TEMPLATE)
 _WRITTEN = ("trainer.ckpt_path", "trainer.export_path", "trainer.resume_path", "terminal_bench_config.trials_dir")
 _POLL_SEC = 2
 
 
 def launch(job: Job[Kubernetes], config: Config, *, dry_run: bool) -> None:
-    profile, in_pods = job.profile, _for_pods(job, config)
+    profile = job.profile
     repository, tagged = profile.image, ":" in profile.image.rpartition("/")[2]
     if profile.build == tagged:
         raise UserError("cluster.image needs a tag where cluster.build is false, and none where it is true")
-    files = image.tree_files(without=user_path(config.experiments_dir)) if profile.build else []
+    files = image.tree_files(without=[user_path(config.experiments_dir), job.folder.parent]) if profile.build else []
+    in_pods = _for_pods(job, config, files)
     reference = f"{repository}:{image.content_tag(files, profile.platform)}" if profile.build else repository
     text, secrets = dump_resolved(in_pods)
     manifest = yaml.dump_all(_objects(job, reference, text, bool(secrets)), Dumper=_Dumper, sort_keys=False)
     if not dry_run:
         _check_cluster(job, config, manifest)
+        job.folder.mkdir(parents=True, exist_ok=True)  # it may fail, and nothing is removed yet
         if profile.build:
             image.build_and_push(files, reference, profile.platform)
         cancel(job)
@@ -57,7 +60,7 @@ def launch(job: Job[Kubernetes], config: Config, *, dry_run: bool) -> None:
     _wait(job)
 
 
-def _for_pods(job: Job[Kubernetes], config: Config) -> Config:
+def _for_pods(job: Job[Kubernetes], config: Config, files: list[Path]) -> Config:
     """Pods see the image's copy of the working tree, and the shared volume."""
     mount, settings = PurePosixPath(job.profile.mount_path), leaves(config)
     for key in (*_READ, *_WRITTEN):
@@ -65,6 +68,12 @@ def _for_pods(job: Job[Kubernetes], config: Config) -> Config:
             in_image = key in _READ and not path.startswith(("/", "~", ".."))  # or on the Hub
             if not in_image and not PurePosixPath(os.path.normpath(path)).is_relative_to(mount):
                 raise UserError(f"{key}: the pods would not share {path}. Give a path below {mount}.")
+            is_local = in_image and files and os.path.exists(path)
+            if is_local and not any(file.is_relative_to(image.ROOT / path) for file in files):
+                raise UserError(
+                    f"{key}: the image would not have {path}, since git ignores it or it is not in {image.ROOT}. "
+                    f"Put it below {mount}."
+                )
     if job.links > 1 and config.trainer.resume_mode != "latest":
         raise UserError("On Kubernetes, --max_restarts repeats the same command, so it needs resume_mode=latest")
     return config.model_copy(update={"experiments_dir": str(mount / "experiments")})

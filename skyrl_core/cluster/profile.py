@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 import configs
 from skyrl_core.config.base import user_path
 from skyrl_core.config.recipe_file import read_yaml
-from skyrl_core.config.resolved import names_a_secret
+from skyrl_core.config.resolved import URL_WITH_PASSWORD, names_a_secret
 from skyrl_core.errors import UserError
 
 SHIPPED = Path(configs.__file__).parent / "cluster"
@@ -73,7 +73,7 @@ class _Profile(_Part):
     @classmethod
     def _no_secrets(cls, variables: dict[str, str]) -> dict[str, str]:
         for name, value in variables.items():
-            if (names_a_secret(name) and not value.startswith("$")) or re.search(r"://[^/@]*:[^/@$][^/@]*@", value):
+            if (names_a_secret(name) and not value.startswith("$")) or URL_WITH_PASSWORD.search(value):
                 raise ValueError(f"{name} would be written to the run folder. Export it, or put it in a Secret")
         return variables
 
@@ -106,6 +106,13 @@ class Kubernetes(_Profile):
     gpu_resource: Word = "nvidia.com/gpu"
     memory: Annotated[str, Field(pattern=r"^\d+[MGT]i?$")] | None = None
     pod: dict[str, Any] = {}
+
+    @field_validator("environment")
+    @classmethod
+    def _no_references(cls, variables: dict[str, str]) -> dict[str, str]:
+        if names := [name for name, value in variables.items() if re.search(r"\$[\w{]", value)]:
+            raise ValueError(f"pods do not expand the $NAME in {names[0]}. Give its value, or put it in a Secret")
+        return variables
 
     @field_validator("pod")
     @classmethod

@@ -1,6 +1,7 @@
 """A config as a file that gives back exactly that config. Its secrets travel in the environment instead."""
 
 import os
+import re
 from typing import Any
 
 import yaml
@@ -13,6 +14,7 @@ FORMAT_VERSION = 1
 _REFERENCE = "secret_from_environment"
 _SECRET_ENDINGS = ("key", "token", "secret", "password", "authorization")
 _SHORTEST_SECRET = 16
+URL_WITH_PASSWORD = re.compile(r"://[^\s/@]*:[^\s/@$][^\s/@]*@")
 
 
 def names_a_secret(name: str) -> bool:
@@ -30,7 +32,9 @@ def dump_resolved(config: Config) -> tuple[str, dict[str, str]]:
             return {name: hidden(item, str(name)) for name, item in value.items()}
         if isinstance(value, list):
             return [hidden(item, key) for item in value]
-        if isinstance(value, str) and (names_a_secret(key) or any(secret in value for secret in exported)):
+        if not isinstance(value, str):
+            return value
+        if names_a_secret(key) or URL_WITH_PASSWORD.search(value) or any(secret in value for secret in exported):
             variable = f"SKYRL_CORE_SECRET_{len(secrets)}"
             secrets[variable] = value
             return {_REFERENCE: variable}

@@ -120,10 +120,23 @@ def test_the_tag_follows_the_working_tree(cluster):
     assert len(tags) == 4
 
 
+@pytest.mark.parametrize("experiments", [".", ".."])
+def test_runs_beside_the_code_leave_it_in_the_image(cluster, experiments):
+    for _ in range(2):
+        cluster.launch("--experiments_dir", experiments, "--train_data", "code.py")
+    with tarfile.open(cluster.tools / "context.tar") as context:
+        assert context.getnames() == [".gitignore", "code.py"]
+
+
 @pytest.mark.parametrize(("refuse", "status"), [("secret/keys", 2), ("--dry-run", 2), ("docker push", 1)])
 def test_the_running_job_stays_if_its_successor_cannot_be_deployed(cluster, refuse, status):
     calls = cluster.launch(refuse=refuse, status=status)[1]
     assert refuse in calls[-1] and not [call for call in calls if " delete " in call]
+
+
+def test_the_running_job_stays_if_the_files_cannot_be_written(cluster):
+    calls = cluster.launch("--experiments_dir", "code.py", status=2)[1]
+    assert calls and not [call for call in calls if " delete " in call]
 
 
 def test_a_job_that_fails_or_never_starts_is_reported(cluster):
@@ -138,6 +151,8 @@ def test_a_job_that_fails_or_never_starts_is_reported(cluster):
         ("--train_data /home/me/tasks", "data.train_data: the pods would not share /home/me/tasks"),
         ("trainer.ckpt_path=checkpoints", "Give a path below /shared"),
         ("trainer.export_path=/shared/../tmp", "Give a path below /shared"),
+        ("--train_data kubernetes.local.yaml", "the image would not have kubernetes.local.yaml"),
+        ("cluster.environment.HF_TOKEN=$MINE", "pods do not expand the $NAME in HF_TOKEN"),
         ("--max_restarts 1 trainer.resume_mode=none", "needs resume_mode=latest"),
         ("cluster.build=false", "cluster.image needs a tag"),
         ("cluster.pod.volumes=[]", "the launcher sets volumes itself"),
