@@ -125,16 +125,17 @@ def _queue(job: "Job[Slurm]", config: "Config", dry_run: bool) -> None:
 
 def _prepare(job: "Job[Any]", config: "Config") -> bool:
     """Does what needs the internet, and finds what mistakes it can. False if the run has nothing left to do."""
-    # Before the Hub's client is imported: it must fill the cache that the job will read.
-    caches = job.profile.environment.keys() & {"HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"}
-    os.environ.update({name: os.path.expandvars(job.profile.environment[name]) for name in caches})
+    # Before the clients are imported: they must fill the cache, and the account, that the job will read.
+    for name, value in job.profile.environment.items():
+        if name.startswith(("HF_", "DAYTONA_", "XDG_CACHE_HOME")) and not name.endswith("_OFFLINE"):
+            os.environ[name] = os.path.expandvars(value)
     from environments.terminal_bench.snapshots import build_snapshots
     from skyrl_core.tracking.run_folder import RunFolder
     from skyrl_core.training.job import load_tasks
     from skyrl_core.training.model_source import find_model
     from skyrl_core.training.resume import is_finished
 
-    if job.program == "entrypoints.main" and is_finished(RunFolder(config, resumes=not job.starts_anew)):
+    if job.trains and is_finished(RunFolder(config, resumes=not job.starts_anew)):
         print(f"The run in {job.folder.parent} is complete, so nothing is submitted")
         return False
     train_tasks, val_tasks = load_tasks(config)

@@ -39,6 +39,6 @@ def reason_to_stop(links: list[Link]) -> str | None:
     failures = 0
     for link in links:
         if link.status == "completed":
-            return "the run is complete"
+            return link.reason
         failures = 0 if link.last_step > link.first_step else failures + (link.status == "failed")
     return "two links failed without progress" if failures >= 2 else None

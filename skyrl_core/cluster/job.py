@@ -38,6 +38,10 @@ class Job[P: (Slurm, Kubernetes)](BaseModel):
     def config_file(self) -> Path:
         return self.folder / "config.yaml"
 
+    @property
+    def trains(self) -> bool:
+        return self.program != "entrypoints.check"
+
     def write(self, config: Config) -> dict[str, str]:
         """Returns the secrets, which the job must get as variables."""
         text, secrets = dump_resolved(config)
@@ -59,7 +63,7 @@ def read_job(folder: Path) -> Job[Any]:
 def plan_job(config: Config, profile: Slurm | Kubernetes, folder: Path, nodes: int | None, restarts: int) -> Job[Any]:
     trainer, generator = config.trainer, config.generator
     nodes, gpus = _size(config, profile.gpus_per_node, nodes)
-    checks = str(config.check.level) == "full"
+    checks = config.check.level != "config"
     if restarts and trainer.ckpt_interval <= 0:
         raise UserError("--max_restarts needs checkpoints to go on from. Set trainer.ckpt_interval above 0.")
     local = generator.run_engines_locally or all(map(is_loopback, generator.remote_inference_engine_urls))

@@ -82,22 +82,34 @@ class _Allocation:
         self._halt("failed", f"srun ended with status {await step.wait()}")
 
     async def _drive(self, variables: dict[str, str]) -> tuple[str, str]:
-        job = self._job
+        job, earlier = self._job, _summary(self._job)
         command = [*python_command(job.profile), "-m", job.program, f"resolved_config={job.config_file}"]
         driver = await asyncio.create_subprocess_exec(*command, *self._overrides, env=os.environ | variables)
         ended = asyncio.create_task(driver.wait())
         await asyncio.wait(list[asyncio.Future[Any]]([ended, self._stop]), return_when=asyncio.FIRST_COMPLETED)
-        for number, seconds in ((signal.SIGUSR1, slurm.notice_sec(job.profile)), (signal.SIGKILL, None)):
+        notice: float = slurm.notice_sec(job.profile)
+        if _summary(job) not in ((), earlier):  # it needs no checkpoint, and a signal would cut short its publishing
+            await asyncio.wait([ended], timeout=(notice := notice / 2))
+        for number, seconds in ((signal.SIGUSR1, notice), (signal.SIGKILL, None)):
             if not ended.done():
                 logger.info("Sending %s to the driver: %s", number.name, self._stop.result()[1])
                 with suppress(ProcessLookupError):
                     driver.send_signal(number)
                 await asyncio.wait([ended], timeout=seconds)
-        if ended.result() == 0:
-            return "completed", "the run is complete"
-        if self._stop.done() and (self._stop.result()[0] == "failed" or ended.result() in (130, -signal.SIGUSR1)):
-            return self._stop.result()
-        return "interrupted" if ended.result() == 130 else "failed", f"the driver exited with status {ended.result()}"
+        return self._outcome(ended.result(), summary[1:] if (summary := _summary(job)) != earlier else ())
+
+    def _outcome(self, code: int, said: tuple[Any, ...]) -> tuple[str, str]:
+        """The run's own word counts before the exit status, since a driver can be killed as it publishes."""
+        stop = self._stop.result() if self._stop.done() else None
+        if code == 0 or "completed" in said[:1]:
+            return "completed", "the run is complete" if self._job.trains else "the check passed"
+        if stop and (stop[0] == "failed" or code in (130, -signal.SIGUSR1)):
+            return stop
+        if said:
+            return said[0], said[1]
+        if stop and code == -signal.SIGKILL:
+            return "failed", "the driver was killed before it had ended. Raise cluster.checkpoint_before_sec."
+        return "interrupted" if code == 130 else "failed", f"the driver exited with status {code}; its log says why"
 
     async def _end_nodes(self) -> None:
         for step, listening in reversed(self._steps):  # the head last, or the others would take its end for a fault
@@ -105,6 +117,15 @@ class _Allocation:
             step.stdin.close()
             if not (await asyncio.wait([listening], timeout=_NODE_END_SEC))[0]:
                 step.terminate()  # srun then kills its tasks
+
+
+def _summary(job: Job[Slurm]) -> tuple[Any, ...]:
+    """When the run's end was last written, its status and its reason. Empty if it has none."""
+    try:
+        content = json.loads((file := job.folder.parent / "summary.json").read_bytes())
+        return file.stat().st_mtime_ns, content["status"], content["reason"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return ()
 
 
 def _prepare_environment(job: Job[Slurm]) -> None:

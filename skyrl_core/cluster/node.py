@@ -80,7 +80,12 @@ def _ray_command(job: Job[Slurm], folder: str, head: str | None) -> list[str]:
 
 def before_ray_starts(parameters: Any, is_head: bool) -> None:
     """Runs in `ray start`, for what its flags cannot do."""
+    from ray._private import services
+
     os.environ.update(folder_variables(os.environ[_MARK]))  # Apptainer would not pass HOME on
+    # Though it is given the node's address, this process and its children would look for the route to a public one.
+    services.node_ip_address_from_perspective = lambda *_: parameters.node_ip_address
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     parameters.ray_client_server_port = None  # we have no use for it, and its port is fixed
 
 

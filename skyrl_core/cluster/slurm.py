@@ -77,7 +77,8 @@ def submit(job: Job[Slurm], secrets: dict[str, str]) -> list[str]:
     try:
         for index in range(job.links):
             # The first is held, so that it cannot end before there are successors for it to cancel.
-            order = f"--dependency=afterany:{ids[-1]}" if index else "--hold"
+            # Each waits for all before it, or cancelling one would start the next beside the one that runs.
+            order = f"--dependency=afterany:{':'.join(ids)}" if index else "--hold"
             answer = call(
                 ["sbatch", "--parsable", "--export=ALL", output, order, str(script)], env=os.environ | secrets
             )

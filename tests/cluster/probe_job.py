@@ -64,5 +64,5 @@ if __name__ == "__main__":
             found |= ray.get(ray.remote(look_outside).remote())
         Path(config.experiments_dir, f"{config.trainer.run_name}.json").write_text(json.dumps(found))
         signal.sigwait([signal.SIGUSR1])
-        print("Ray is still there:", ray.get(ray.remote(os.getpid).remote()) > 0)
+        print("Ray is still there:", ray.get(ray.remote(lambda: True).remote()))
     sys.exit(130)

@@ -1,14 +1,17 @@
 """What `launch` does before it needs a cluster."""
 
+import os
 import shutil
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import yaml
 
 from entrypoints.launch import main
 from skyrl_core.cluster.chain import Link, reason_to_stop
+from skyrl_core.cluster.job import read_job
 from skyrl_core.cluster.profile import load_profile, seconds_of
 from skyrl_core.config.load import load_config
 from skyrl_core.config.notices import notices
@@ -125,6 +128,7 @@ def test_the_job_gets_exactly_the_config_and_no_file_has_a_secret(dry_run, monke
         f"{HARBOR}.extra_body={{api_key:sk-literal,note:'1e-6'}}",
         f"{HARBOR}.environment_kwargs={{headers:['Bearer ${{oc.env:PROVIDER_TOKEN}}']}}",
         f"{HARBOR}.response_prefix='\\${{not.a.key}} \"é\" $(id)'",
+        "generator.remote_inference_engine_urls=['http://me:sk-literal@host']",
         "trainer.resume_mode=null",
         "trainer.max_prompt_length=512",
     ]
@@ -134,14 +138,20 @@ def test_the_job_gets_exactly_the_config_and_no_file_has_a_secret(dry_run, monke
     assert not [path for path in folder.iterdir() if "sk-literal" in path.read_text() or "0123456" in path.read_text()]
     with pytest.raises(UserError, match="SKYRL_CORE_SECRET_0, which is not set"):
         load_config([f"resolved_config={folder}/config.yaml"])
-    monkeypatch.setenv("SKYRL_CORE_SECRET_0", "Bearer 0123456789abcdef")
-    monkeypatch.setenv("SKYRL_CORE_SECRET_1", "sk-literal")
+    for index, secret in enumerate(["http://me:sk-literal@host", "Bearer 0123456789abcdef", "sk-literal"]):
+        monkeypatch.setenv(f"SKYRL_CORE_SECRET_{index}", secret)
     found = load_config([f"resolved_config={folder}/config.yaml", "trainer.epochs=3"])
     place = [f"experiments_dir={folder.parents[1]}", "trainer.run_name=run", 'data.train_data=["Zoë\'s tasks, 2"]']
     expected = load_config([*settings, *place, "trainer.seed=2", "trainer.epochs=3"])
     assert found.model_dump() == expected.model_dump()
     assert found.terminal_bench_config.harbor.response_prefix == '${not.a.key} "é" $(id)'
     assert notices(found) == notices(expected)
+
+
+@pytest.mark.parametrize("level", ["tasks", "full"])
+def test_a_deeper_check_is_one_job_that_does_not_train(dry_run, level):
+    job = read_job(dry_run(f"check.level={level}", "--max_restarts", "2"))
+    assert (job.program, job.links) == ("entrypoints.check", 1)
 
 
 def test_a_profile_takes_its_overlay_and_then_the_command_line(tmp_path, monkeypatch):
@@ -182,7 +192,7 @@ def test_when_a_chain_ends(history, ends):
 def test_nothing_stays_queued_after_a_refusal_or_for_a_finished_run(tmp_path, tiny_qwen, monkeypatch, capsys):
     scripts = {
         "squeue": "true",
-        "sbatch": 'case "$*" in *any:8*) echo over the limit >&2; exit 1;; *any:7*) echo 8;; *) echo "7;c";; esac',
+        "sbatch": 'case "$*" in *7:8*) echo over the limit >&2; exit 1;; *any:7*) echo 8;; *) echo "7;c";; esac',
         "scancel": f'echo "$@" >{tmp_path}/cancelled',
     }
     for name, script in scripts.items():
@@ -190,7 +200,14 @@ def test_nothing_stays_queued_after_a_refusal_or_for_a_finished_run(tmp_path, ti
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     arguments = [*tiny_job(tmp_path, tiny_qwen), "--max_restarts", "3"]
-    assert main([*arguments, "--model_path", "/no/model"]) == 2
+    variables = {"DAYTONA_API_URL": "$PATH", "HF_DATASETS_OFFLINE": "1", "TMPDIR": "/on/the/nodes"}
+    with patch.dict(os.environ):
+        profile = [f"cluster.environment.{name}={value}" for name, value in variables.items()]
+        assert main([*arguments, *profile, "trainer.policy.model.path=/no/model"]) == 2
+        assert [name for name, value in variables.items() if os.getenv(name) == os.path.expandvars(value)] == [
+            "DAYTONA_API_URL"
+        ]
+    assert "/no/model does not exist" in capsys.readouterr().err
     assert main(arguments) == 2
     assert "sbatch failed: over the limit" in capsys.readouterr().err
     assert (tmp_path / "cancelled").read_text() == "8 7\n"

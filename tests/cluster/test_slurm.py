@@ -10,6 +10,7 @@ import pytest
 
 from entrypoints.launch import main
 from skyrl_core.cluster import slurm
+from skyrl_core.cluster.chain import read_links
 from skyrl_core.cluster.job import plan_job
 from skyrl_core.cluster.profile import load_profile
 from skyrl_core.config.load import load_config
@@ -69,8 +70,10 @@ def chain(cluster, tmp_path, tiny_qwen, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setenv("PATH", cluster.path)
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    before = cluster.unroutable_attempts()
     yield Chain(cluster, tmp_path / "Zoë's $HOME (100%j)", tiny_qwen, capsys)
     cluster.run("scancel", "--me")
+    assert len(before) == 2 and cluster.unroutable_attempts() == before, "something asked for an outside address"
 
 
 @pytest.mark.timeout(2 * PATIENCE_SEC)
@@ -89,8 +92,8 @@ def test_an_interrupted_run_is_finished_by_the_next_link(cluster, chain, tmp_pat
     chain.wait_for(lambda: (chain.run / "logs/rollout-0.log").exists(), first)
     assert "in the queue already" in chain.launch(status=2)
     assert re.search(f"{first}  RUNNING n\\[1-2\\]\n{second}  PENDING .*\n{spare}  PENDING", chain.ask("--status"))
-    chain.wait_for(lambda: read_lines(chain.run / "metrics.jsonl"), first)
-    cluster.run("scancel", "--batch", "--signal=USR1", first)  # as the time limit's notice does
+    logs = [chain.run / "logs" / name for name in ("learner-0.log", "engine-0.log")]
+    chain.wait_for(lambda: all(log.exists() for log in logs), first)
     running = cluster.processes()
 
     def find(text):
@@ -104,6 +107,8 @@ def test_an_interrupted_run_is_finished_by_the_next_link(cluster, chain, tmp_pat
     token = worker.environ()["RAY_AUTH_TOKEN"]
     folders = set(re.findall(r"--temp-dir=([^ ']+)/ray", str([list(p.values()) for p in running.values()])))
 
+    chain.wait_for(lambda: read_lines(chain.run / "metrics.jsonl"), first)
+    cluster.run("scancel", "--batch", "--signal=USR1", first)  # as the time limit's notice does
     chain.wait_for_end()
     interrupted, completed = chain.links()
     assert (interrupted["job_id"], interrupted["status"], interrupted["first_step"]) == (first, "interrupted", 0)
@@ -131,12 +136,12 @@ def test_two_failures_without_progress_end_the_chain(cluster, chain):
     assert "two links failed without progress" in status
 
 
-def submit_probe(folder, name, nodes, *settings):
+def submit_probe(folder, name, nodes, *settings, restarts=1):
     """A real job, with a driver that only looks around."""
     secret = f"terminal_bench_config.harbor.extra_body={{api_key:{SECRET}}}"
     config = load_config([f"experiments_dir={folder}", f"trainer.run_name={name}", secret])
     profile = load_profile("slurm", ["cpus_per_node=2", "network_interface=ib0", *settings])
-    job = plan_job(config, profile, folder / name / "launch", nodes, restarts=1)
+    job = plan_job(config, profile, folder / name / "launch", nodes, restarts)
     job.program = "tests.cluster.probe_job"
     return slurm.submit(job, job.write(config))
 
@@ -145,6 +150,21 @@ def stand_in(folder, name, script):
     (folder / name).write_text(f"#!/bin/sh\n{script}\n")
     (folder / name).chmod(0o755)
     return f"environment.PATH={folder}:$PATH"
+
+
+def submit_script(folder, name, script, *settings, restarts=0):
+    """A real job without Ray. Its driver is this script, in the run's folder, where `end STATUS` writes a summary."""
+    (run := folder / name).mkdir()
+    prelude = f"""
+        case "$*" in *ray.scripts*)
+            echo $$ >{run}/ray; cd "$SKYRL_CORE_NODE"; mkdir ray; echo here >ray/ray_current_cluster; exec sleep 900;;
+        esac
+        cd {run}
+        end() {{ echo '{{"status": "'$1'", "reason": "its own word"}}' >partial; mv partial summary.json; }}
+        until_there() {{ until [ -e $1 ]; do sleep 0.1; done; }}
+    """
+    container = ["apptainer.image=train.sif", stand_in(run, "apptainer", prelude + script)]
+    return submit_probe(folder, name, 1, *container, *settings, restarts=restarts)
 
 
 def test_two_jobs_share_an_offline_node_and_each_is_cancelled_alone(cluster, chain, tmp_path):
@@ -193,3 +213,40 @@ def test_a_node_that_does_not_join_is_named(cluster, chain, tmp_path):
     chain.wait_for_end()
     assert "n2 did not join Ray within cluster.join_sec=1" in chain.command("--status", tmp_path / "late")
     assert "module load no/such failed" in chain.command("--status", tmp_path / "bare")
+
+
+def test_a_link_ends_as_its_run_did(cluster, chain, tmp_path):
+    jobs = {
+        "publishing": ("trap 'touch cut' USR1; end completed; touch ready; until_there published; kill -9 $$", 1),
+        "deaf": ("trap '' USR1; touch ready; until_there never", 0, "checkpoint_before_sec=1"),
+        "failing": ("[ -e ready ] && exit 2; end failed; touch ready; exit 1", 2),
+        "rayless": ("trap 'end interrupted; exit 130' USR1; touch ready; kill $(cat ray); until_there never", 0),
+    }
+    ids = {
+        name: submit_script(tmp_path, name, script, *settings, restarts=restarts)
+        for name, (script, restarts, *settings) in jobs.items()
+    }
+    for name in ("publishing", "deaf"):
+        chain.files = tmp_path / name / "launch"
+        chain.wait_for((tmp_path / name / "ready").exists, ids[name][0])
+        cluster.run("scancel", "--batch", "--signal=USR1", ids[name][0])
+    wait_until(lambda: not slurm.queued(tmp_path / "deaf/launch"), PATIENCE_SEC)
+    (tmp_path / "publishing/published").touch()
+    chain.wait_for_end()
+    ends = {name: [(link.status, link.reason) for link in read_links(tmp_path / name / "launch")] for name in jobs}
+    assert ends.pop("rayless")[0][1].partition(": ")[2].startswith("Ray ended with status -15")
+    assert ends == {
+        "publishing": [("completed", "the run is complete")],
+        "deaf": [("failed", "the driver was killed before it had ended. Raise cluster.checkpoint_before_sec.")],
+        "failing": [("failed", "its own word"), ("failed", "the driver exited with status 2; its log says why")],
+    }
+    assert not (tmp_path / "publishing/cut").exists()
+    assert [cluster.job(ids[name][-1])["JobState"] for name in ("publishing", "failing")] == ["CANCELLED"] * 2
+
+
+def test_cancelling_one_link_does_not_start_the_next_early(cluster, chain, tmp_path):
+    first, second, third = submit_script(
+        tmp_path, "run", "until_there never", "directives=[--begin=now+900]", restarts=2
+    )
+    cluster.run("scancel", second)
+    assert f"afterany:{first}(unfulfilled)" in cluster.job(third)["Dependency"]

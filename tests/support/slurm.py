@@ -76,6 +76,13 @@ class Cluster:
         fields = self.run("scontrol", "--oneliner", "show", "job", job_id).split()
         return dict(field.split("=", 1) for field in fields if "=" in field)
 
+    def unroutable_attempts(self):
+        """By any process on either node so far. The nodes have a route only to each other."""
+        program = "from tests.support.loopback_only import *; print(unroutable_attempts())"
+        nodes = [process for process in self.init.children() if process.name() == "slurmd"]
+        commands = [["nsenter", f"--target={node.pid}", "--net", sys.executable, "-c", program] for node in nodes]
+        return [int(subprocess.check_output(command, cwd=ROOT)) for command in commands]
+
     def processes(self):
         """By node, all but the cluster's own."""
         found, first = {"n1": {}, "n2": {}}, os.readlink(f"/proc/{self.init.pid}/ns/net")
@@ -105,9 +112,9 @@ def slurm_cluster(folder):
 def serve(folder):
     (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, **ADDRESSES))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
-    (folder / "hosts").write_text(
-        "127.0.0.1 localhost daytona.test\n" + "".join(f"{a} {n}\n" for n, a in ADDRESSES.items())
-    )
+    # torch looks up the IPv6 form of an address for a log line, and would otherwise ask a name server.
+    hosts = {"localhost": "127.0.0.1", "daytona.test": "127.0.0.1", **ADDRESSES}
+    (folder / "hosts").write_text("".join(f"{a} {name}\n::ffff:{a} v6-{name}\n" for name, a in hosts.items()))
     (folder / "munge.key").write_bytes(os.urandom(64))
     munge = " ".join(f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "log", "seed"))
     script = f"""
