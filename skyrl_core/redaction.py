@@ -26,7 +26,7 @@ _WORD_START = {
     "dtn_": r"[A-Za-z0-9]{32,}",
     "sb_secret_": r"[\w-]{20,}",
     "wandb_v1_": r"\w{40,}",
-    "eyJ": r"[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
+    "eyJ": r"[\w-]{8,1000}+\.eyJ[\w-]{8,}\.[\w-]{8,}",
 }
 _SHAPES = [
     *((re.compile(rf"{start}(?<![A-Za-z0-9]{start}){rest}"), _REMOVED) for start, rest in _WORD_START.items()),
