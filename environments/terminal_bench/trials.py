@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,7 +16,7 @@ from environments.sandbox.errors import SandboxError
 from environments.terminal_bench.failures import describe
 from environments.terminal_bench.sandbox_names import name_sandbox
 from environments.terminal_bench.shaping import RewardKeyError, shaped_reward, verifier_reward
-from environments.terminal_bench.trial_config import trial_config
+from environments.terminal_bench.trial_config import agent_config, trial_config
 from skyrl_core.config.schema import Config
 from skyrl_core.rollout.environment import Failure, Outcome
 from skyrl_core.rollout.phases import enter_phase
@@ -29,6 +30,10 @@ class TrialRunner:
     def __init__(self, config: Config, run_dir: Path) -> None:
         self._config, self._harbor = config, config.terminal_bench_config.harbor
         self._run_dir, self._trials_dir = run_dir, config.terminal_bench_config.trials_folder(run_dir)
+        # Imports take seconds, or minutes on a shared file system. In a first trial, they would look like a hang.
+        if agent := agent_config(config, "", None).import_path:
+            for module in (agent.partition(":")[0], "harbor.llms.lite_llm"):
+                import_module(module)
         # A filter on our handlers, and not a level on Harbor's logger, which would also empty each trial's own log.
         level = logging.getLevelNamesMapping()[self._harbor.log_level]
         for handler in logging.getLogger().handlers:
