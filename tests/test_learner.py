@@ -2,16 +2,20 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from skyrl_core.config.trainer import Algorithm, Trainer
+from skyrl_core.config.load import load_config
+from skyrl_core.config.trainer import Algorithm, Policy, Trainer
+from skyrl_core.errors import UserError
 from skyrl_core.learner.logprobs import HeadSettings
 from skyrl_core.learner.sharding import ModelSettings
 from skyrl_core.training.batch import plan_step
-from skyrl_core.training.model_source import PLAIN_HEADS
+from skyrl_core.training.model_source import PLAIN_HEADS, find_model
+from skyrl_core.training.rank_actor import learner_settings
 from skyrl_core.trajectory import Episode, GroupSummary
 from tests.support.gradients import (
     LOSSES,
@@ -29,6 +33,7 @@ from tests.support.models import save_tiny_model
 pytestmark = pytest.mark.slow
 REDUCTIONS = ["token_mean", "sequence_mean", "seq_mean_token_sum_norm", "seq_mean_token_sum_norm_global"]
 MICRO_BATCH_SIZES = [1, 3, 100]
+FORMS = {"padded": "padded", "packed": "packed", "tree": "tree", "sequence-parallel": "tree"}
 GROUPS = awkward_groups(with_kept_sets=True)
 # Settings that differ, the loss, and the batch.
 VARIANTS = {
@@ -38,7 +43,7 @@ VARIANTS = {
     "checkpointing": ({"gradient_checkpointing": True}, "learner", GROUPS),
     "no resharding": ({"policy": {"reshard_after_forward": False}}, "learner", GROUPS),
     "replicas": ({"policy": {"shards": 1}}, "learner", GROUPS),
-    "no sharing": ({"share_prefixes": False}, "learner", GROUPS),
+    "no sharing": ({"form": "packed"}, "learner", GROUPS),
     "no masks": ({}, "learner", GROUPS),
     "chunks": ({"head": HeadSettings(TEMPERATURE, 5000)}, "learner", GROUPS),
     "chunks of the vocabulary": ({"head": HeadSettings(TEMPERATURE, 5000)}, "learner", awkward_groups(False)),
@@ -91,7 +96,8 @@ def reference_loss(model, groups, reduction, loss="learner", start_model=None):
 
 
 def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, attn_implementation="eager").eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, **plain).eval()
 
 
 def reference_gradient(folder, groups, reduction, loss="learner"):
@@ -107,35 +113,38 @@ def relative_error(tensors, expected):
     return errors.max().item()
 
 
-def plans(groups, reduction, ranks, size, mini_batch_size=None, skip=False):
+def plans(groups, reduction, ranks, size, mini_batch_size=None, skip=False, sharing=1):
     summaries = [GroupSummary([e.summary() for e in group], 0, str(index)) for index, group in enumerate(groups)]
     trainer = Trainer(
         algorithm=Algorithm(advantage_estimator="rloo_n", loss_reduction=reduction, use_kl_loss=not skip),
         micro_train_batch_size_per_gpu=size,
         policy_mini_batch_size=mini_batch_size,
+        policy=Policy(sequence_parallel_size=sharing),
     )
     return as_samples(groups, plan_step(summaries, trainer, ranks, WINDOW))
 
 
-def regularised(ranks, reference):
+def regularised(ranks, reference, sharing=1):
     changes = {
         "loss": LOSSES["regularised"],
         "reference": reference,
         "forward_batch_size": 3,
         "head": HeadSettings(TEMPERATURE, 20000),
+        "sequence_ranks": sharing,
     }
-    return changes | {"gradient_checkpointing": True}, plans(GROUPS, "token_mean", ranks, 2), 0
+    return changes | {"gradient_checkpointing": True}, plans(GROUPS, "token_mean", ranks, 2, sharing=sharing), 0
 
 
 def cases(ranks, policy, other):
     found = {(r, size): ({}, plans(GROUPS, r, ranks, size), 0) for r in REDUCTIONS for size in MICRO_BATCH_SIZES}
     found |= {("skipping", r): ({}, plans(GROUPS, r, ranks, 3, skip=True), 0) for r in REDUCTIONS}
-    for name in PLAIN_HEADS:
-        found[name] = (
-            {"policy": {"folder": str(other / name)}},
-            plans(GROUPS, "token_mean", ranks, 1 if ranks > 1 else 9),
-            0,
-        )
+    for name, form in product(PLAIN_HEADS, FORMS):
+        sharing = ranks if form == "sequence-parallel" else 1
+        changes = {"policy": {"folder": str(other / name)}, "sequence_ranks": sharing, "form": FORMS[form]}
+        found[name, form] = (changes, plans(GROUPS, "token_mean", ranks, 6, sharing=sharing), 0)
+    changes = {"policy": {"folder": str(other / "lfm2")}, "head": HeadSettings(TEMPERATURE, plain=False)}
+    found["recurrent"] = (changes | {"form": "padded"}, plans(GROUPS, "token_mean", ranks, 3), 0)
+    found["regularised, sequence-parallel"] = regularised(ranks, ModelSettings(str(other)), sharing=ranks)
     found["no signal"] = ({}, plans(GROUPS[2:], "token_mean", ranks, 3, skip=True), 1)
     found["regularised"] = regularised(ranks, ModelSettings(str(other), reshard_after_forward=False))
     found["own reference"] = regularised(ranks, ModelSettings(str(policy)))
@@ -166,9 +175,11 @@ def other_model(tmp_path_factory):
     for name in PLAIN_HEADS:
         extras = {
             "gemma3_text": {"final_logit_softcapping": 2.0, "sliding_window": 9},
-            "mistral": {"sliding_window": 9},
+            "mistral": {"sliding_window": 9, "num_key_value_heads": 1},
+            "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
         }
         save_tiny_model(folder / name, name, **extras.get(name, {}))
+    save_tiny_model(folder / "lfm2", "lfm2", layer_types=["conv", "full_attention"], block_multiple_of=16)
     return folder
 
 
@@ -216,10 +227,35 @@ def test_variants_equal_the_reference(results, tiny_qwen, name):
 
 
 @pytest.mark.parametrize("name", PLAIN_HEADS)
-def test_our_head_is_that_of_each_listed_architecture(results, other_model, name):
-    expected = reference_gradient(other_model / name, GROUPS, "token_mean")
+def test_every_form_of_each_listed_architecture_equals_the_reference(results, other_model, name):
+    expected, model = reference_gradient(other_model / name, GROUPS, "token_mean"), reference_model(other_model / name)
+    tokens = [token for episode in GROUPS[0] for token in sampled_tokens(model, episode)]
+    logprobs = [(row[token] - row[kept].logsumexp(0)).item() for row, token, kept, _ in tokens]
+    for ranks, form in product((1, 2), FORMS):
+        assert relative_error(results[ranks][name, form][1], expected) < 1e-4
+        assert results[ranks]["logprobs", (name, form)] == pytest.approx(logprobs, rel=1e-4, abs=1e-5)
+
+
+def test_a_recurrent_model_is_padded(results, other_model):
+    expected = reference_gradient(other_model / "lfm2", GROUPS, "token_mean")
     for ranks in (1, 2):
-        assert relative_error(results[ranks][name][1], expected) < 1e-4
+        assert relative_error(results[ranks]["recurrent"][1], expected) < 1e-4
+    for name, form in (("lfm2", "padded"), ("llama", "tree")):
+        options = [f"trainer.policy.model.path={other_model / name}"]
+        config = load_config(options)
+        assert learner_settings(config, find_model(config), "cpu").form == form
+    two_ranks = ["trainer.placement.policy_num_gpus_per_node=2", "trainer.policy.sequence_parallel_size=2"]
+    with pytest.raises(UserError, match="cannot split the recurrent layers"):
+        find_model(load_config([f"trainer.policy.model.path={other_model / 'lfm2'}", *two_ranks]))
+
+
+def test_tokens_count_once_however_they_are_laid_out(results):
+    counts = {(ranks, form): results[ranks]["speed", ("llama", form)] for ranks, form in product((1, 2), FORMS)}
+    tokens = {key: found["learner/tokens"] for key, found in counts.items()}
+    trained = [episode for group in GROUPS for episode in group if episode.treatment == "passthrough"]
+    unshared = sum(episode.summary().length - len(episode.branches) for episode in trained)
+    assert {tokens[ranks, form] for ranks in (1, 2) for form in ("padded", "packed")} == {unshared}
+    assert tokens[1, "tree"] == tokens[2, "sequence-parallel"] < 0.8 * unshared
 
 
 def test_a_bfloat16_checkpoint_trains_in_fp32(results, other_model):
@@ -250,6 +286,8 @@ def test_the_kl_and_entropy_terms_carry_their_gradients(results, tiny_qwen, othe
         assert metrics["policy/kl"] == pytest.approx(sum(map(sum, divergences)).item() / len(entropies), rel=1e-4)
         assert metrics["policy/vocabulary_entropy"] == pytest.approx(entropy.item(), rel=1e-4)
         assert results[ranks]["own reference"][0]["policy/kl"] < 1e-8
+        divided_metrics, divided = results[ranks]["regularised, sequence-parallel"]
+        assert relative_error(divided, expected) < 1e-4 and divided_metrics == pytest.approx(metrics, rel=1e-4)
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
@@ -274,7 +312,9 @@ def test_two_replicas_of_two_shards_give_the_one_rank_gradient(results, tmp_path
     changes, *rest = regularised(4, ModelSettings(str(other_model), shards=2))
     hybrid = {"policy": {"shards": 2}}
     four = {"regularised": (changes | hybrid, *rest), "steps": (hybrid, plans(GROUPS, "token_mean", 4, 4), 2)}
+    four["two rows at a time"] = regularised(4, ModelSettings(str(other_model)), sharing=2)
     found = run_ranks(tmp_path, 4, tiny_qwen, four)
+    assert relative_error(found["two rows at a time"][1], results[1]["regularised"][1]) < 1e-4
     assert relative_error(found["regularised"][1], results[1]["regularised"][1]) < 1e-4
     for step, expected in zip(found["steps"][0], results[1]["steps"][0], strict=True):
         assert step == pytest.approx(expected, rel=1e-3)
@@ -283,7 +323,7 @@ def test_two_replicas_of_two_shards_give_the_one_rank_gradient(results, tmp_path
 def test_a_checkpoint_of_two_ranks_loads_on_one_and_their_export_in_transformers(tmp_path, tiny_qwen):
     for ranks in (2, 1):
         torch.multiprocessing.spawn(
-            save_or_load, (ranks, tmp_path, tiny_qwen, plans(GROUPS, "token_mean", ranks, 2)), ranks
+            save_or_load, (ranks, tmp_path, tiny_qwen, plans(GROUPS, "token_mean", ranks, 1)), ranks
         )
     saved, loaded = torch.load(tmp_path / "found2"), torch.load(tmp_path / "found1")
     for name, steps in (("fresh", 0), ("saved", 1)):

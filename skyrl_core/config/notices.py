@@ -21,8 +21,8 @@ NEVER_ACT = {
         "generator.max_input_length",
     ],
     "equal rewards always give zero advantages": [f"{_ALGORITHM}.rloo_n_filter_zero_reward_groups"],
-    "the learner always packs, checkpoints without re-entry and lets torch choose the attention kernel": under(
-        "trainer", "use_sample_packing gradient_checkpointing_use_reentrant flash_attn"
+    "the learner checkpoints without re-entry and lets torch choose the attention kernel": under(
+        "trainer", "gradient_checkpointing_use_reentrant flash_attn"
     ),
     "the feature that it tunes is off": [
         *under(_ALGORITHM, "z_clip stale_clip"),
@@ -98,6 +98,8 @@ def _in_training(config: Config, validates: bool) -> Idle:
         yield "there is no KL term, so no reference model", ["trainer.ref", f"{_ALGORITHM}.{switch}"]
         if config.updates_per_step == 1 or algorithm.clip_reference == "sampler":
             yield "there is no pass without a gradient", ["trainer.micro_forward_batch_size_per_gpu"]
+    if not trainer.use_sample_packing:
+        yield "use_sample_packing is off", ["trainer.share_prefixes"]
     if trainer.placement.colocate_all:
         yield "colocate_all trains synchronously", ["trainer.fully_async.max_staleness_steps"]
     if trainer.ckpt_interval <= 0:

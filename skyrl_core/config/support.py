@@ -118,6 +118,11 @@ def _training(config: Config) -> Iterator[str]:
         # As in the recipes' own stack, a size above the number of ranks means all of them.
         if shards != -1 and (shards < 1 or config.learner_ranks % min(shards, config.learner_ranks)):
             yield f"trainer.{name}.fsdp_config.fsdp_size={shards} must be -1 or divide the {config.learner_ranks} ranks"
+    sharing = trainer.policy.sequence_parallel_size
+    if config.learner_ranks % sharing:
+        yield f"trainer.policy.sequence_parallel_size={sharing} must divide the {config.learner_ranks} ranks"
+    if sharing > 1 and not trainer.use_sample_packing:
+        yield f"trainer.policy.sequence_parallel_size={sharing} needs trainer.use_sample_packing=true"
     if trainer.resume_mode == "from_path" and not trainer.resume_path:
         yield "trainer.resume_mode=from_path needs trainer.resume_path"
     rloo = algorithm.advantage_estimator == "rloo_n"

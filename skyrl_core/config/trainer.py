@@ -90,6 +90,8 @@ class Fsdp(Section):
 class Policy(Section):
     model: Model = Model()
     optimizer_config: Optimizer = Optimizer()
+    sequence_parallel_size: PositiveInt = 1
+    """This many ranks divide each micro-batch's tokens, for the reference too. It must divide the attention heads."""
     fsdp_config: Fsdp = Fsdp()
     megatron_config: dict[str, Any] = {}
 
@@ -202,6 +204,7 @@ class Trainer(Section):
     """Recompute activations in the backward pass, to save memory."""
     gradient_checkpointing_use_reentrant: bool = False
     use_sample_packing: bool = True
+    """Run a micro-batch as one row. Otherwise, and for recurrent models, each sequence has a padded row."""
     flash_attn: bool = True
     max_prompt_length: PositiveInt = 512
     eval_before_train: bool = True

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -17,9 +18,10 @@ from torch.distributed.tensor import DTensor
 
 from skyrl_core.algorithms.losses import LossSettings, clipped_loss, k3_divergence
 from skyrl_core.learner.logprobs import HeadSettings, Scorer
-from skyrl_core.learner.packing import PackedBatch, Sample, pack
+from skyrl_core.learner.packing import Form, PackedBatch, Sample, pack
 from skyrl_core.learner.sharding import ModelSettings, sharded_model
 from skyrl_core.learner.state import LearnerState
+from skyrl_core.learner.throughput import Meter
 
 MiniBatch = Sequence[Sequence[Sample]]
 """The micro-batches of one update. Ranks need equally many; empty ones make up the number."""
@@ -46,7 +48,9 @@ class LearnerSettings:
     weight_decay: float = 0.01
     max_grad_norm: float = 1.0
     gradient_checkpointing: bool = True
-    share_prefixes: bool = True
+    form: Form = "tree"
+    sequence_ranks: int = 1
+    """This many neighbouring ranks get the same micro-batches, and divide each one's tokens."""
     update_epochs: int = 1
     forward_batch_size: int = 1
     save_timeout_sec: float = 7200
@@ -64,13 +68,14 @@ class Learner:
     def __init__(self, settings: LearnerSettings) -> None:
         assert (settings.reference is not None) == (settings.loss.kl_coefficient > 0)
         self._settings, self._device = settings, torch.device(settings.device)
-        self.model = sharded_model(
-            settings.policy, settings.device, trained=True, checkpointing=settings.gradient_checkpointing
-        )
+        load = partial(sharded_model, device=settings.device, packed=settings.form != "padded")
+        self.model = load(settings.policy, trained=True, checkpointing=settings.gradient_checkpointing)
         self._policy = Scorer(self.model, settings.head)
         self._reference = settings.reference and Scorer(
-            sharded_model(settings.reference, settings.device, trained=False, checkpointing=False), settings.head
+            load(settings.reference, trained=False, checkpointing=False), settings.head
         )
+        self._sequence_group = dist.new_subgroups(settings.sequence_ranks)[0] if settings.sequence_ranks > 1 else None
+        self.meter = Meter(self.model, self._device)
         self._optimizer = torch.optim.AdamW(
             self.model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
@@ -129,14 +134,19 @@ class Learner:
 
     @torch.no_grad()
     def _forward(self, scorer: Scorer, samples: Sequence[Sample]) -> Tensor:
-        scores = scorer(self._pack(samples), whole=scorer is self._reference)
+        batch = self._pack(samples)
+        scores = scorer(batch, whole=scorer is self._reference)
         for module in scorer.model.modules():  # gathered weights are kept for a backward pass, and none comes
             if isinstance(module, FSDPModule):
                 module.reshard()
-        return (scores.whole_logprobs if scorer is self._reference else scores.logprobs).cpu()
+        logprobs = torch.zeros(sum(sample.targets for sample in samples), device=self._device)
+        logprobs[batch.target_numbers] = scores.whole_logprobs if scorer is self._reference else scores.logprobs
+        if self._sequence_group:
+            dist.all_reduce(logprobs, group=self._sequence_group)
+        return logprobs.cpu()
 
     def _pack(self, samples: Sequence[Sample]) -> PackedBatch:
-        return pack(samples, self._device, self._settings.share_prefixes)
+        return pack(samples, self._device, self._settings.form, self._sequence_group)
 
     def _update(self, mini_batch: MiniBatch) -> dict[str, float]:
         metrics, norm = self.accumulate(mini_batch), 0.0
@@ -173,6 +183,7 @@ class Learner:
         settings = self._settings.loss
         regularised = bool(settings.kl_coefficient or settings.entropy_coefficient)
         logprobs, entropy, whole, whole_entropy = self._policy(batch, whole=regularised)
+        self.meter.add(batch, whole_head=regularised or not self._settings.head.plain)
         start = logprobs.detach() if batch.start_logprobs is None else batch.start_logprobs
         token = clipped_loss(logprobs, start, batch.sampler_logprobs, batch.advantages, settings)
         loss = token.loss * batch.weights

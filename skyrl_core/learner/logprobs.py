@@ -48,21 +48,19 @@ class Scorer:
 
     def _score(self, batch: PackedBatch, whole: bool) -> tuple[Tensor, ...]:
         model, settings = self.model, self._settings
-        row = {
-            "input_ids": batch.input_ids[None],
-            "position_ids": batch.position_ids[None],
-            "packed_lengths": batch.lengths,
-            "packed_ancestors": batch.ancestors,
-            "use_cache": False,
-        }
+        row: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if batch.segments:
+            row |= {"position_ids": batch.position_ids, "segments": batch.segments}
         head: Head
         if settings.plain:
-            features = model.get_decoder()(**row).last_hidden_state[0].index_select(0, batch.sources)
+            features = model.get_decoder()(**row).last_hidden_state.flatten(0, 1).index_select(0, batch.sources)
             head = partial(
                 _project, model.get_output_embeddings().weight, getattr(model.config, "final_logit_softcapping", None)
             )
-        else:
+        elif batch.segments:
             features, head = model.forward(**row, logits_to_keep=batch.sources).logits[0], _select
+        else:
+            features, head = model.forward(**row).logits.flatten(0, 1).index_select(0, batch.sources), _select
         width = model.get_output_embeddings().weight.shape[0]
         if settings.plain and batch.kept_ids is not None and not whole:
             width = batch.kept_ids.shape[1] * features.shape[1]

@@ -5,15 +5,20 @@ episodes can share positions, and keep their own advantages and weights.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
+from skyrl_core.learner.attention import Segments
 from skyrl_core.learner.prefix_tree import lay_out
 from skyrl_core.trajectory import Branch
 
 NOT_KEPT = -1
+Form = Literal["tree", "packed", "padded"]
+"""One row with shared prefixes, one row without, or a row for each sequence, which any model can run."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,11 @@ class Sample:
 
 @dataclass(frozen=True)
 class PackedBatch:
-    input_ids: Tensor  # [tokens]
-    position_ids: Tensor  # [tokens]
-    lengths: list[int]  # of the row's segments
-    ancestors: list[tuple[int, ...]]  # the segments that each one continues
-    sources: Tensor  # [targets], positions in the row
+    input_ids: Tensor  # [rows, tokens], as are the next two
+    position_ids: Tensor
+    is_real: Tensor
+    segments: Segments | None  # None for padded rows
+    sources: Tensor  # [targets], positions in the flattened rows
     target_ids: Tensor  # [targets]
     kept_ids: Tensor | None  # [targets, widest set], padded with NOT_KEPT
     sampler_logprobs: Tensor  # [targets]
@@ -50,10 +55,28 @@ class PackedBatch:
     entropy_weights: Tensor
     start_logprobs: Tensor | None
     reference_logprobs: Tensor | None
+    target_numbers: Tensor  # among all the samples' targets
+
+    def stretch(self, index: int, count: int) -> "PackedBatch":
+        """One of equal parts of the row, and the targets that it predicts."""
+        size = self.input_ids.shape[1] // count
+        ours = (self.sources // size == index).nonzero()[:, 0]
+        parts: dict[str, Any] = {}
+        for name, value in ((field.name, getattr(self, field.name)) for field in fields(self)):
+            if name in ("input_ids", "position_ids", "is_real"):
+                parts[name] = value[:, index * size : (index + 1) * size]
+            elif isinstance(value, Tensor):
+                parts[name] = value[ours]
+        return replace(self, **parts | {"sources": parts["sources"] % size})
 
 
-def pack(samples: Sequence[Sample], device: torch.device, share_prefixes: bool = True) -> PackedBatch:
-    """With no samples, the row is one token without targets: it keeps a rank in step with the others."""
+def pack(
+    samples: Sequence[Sample], device: torch.device, form: Form = "tree", group: ProcessGroup | None = None
+) -> PackedBatch:
+    """With no samples, the row is one token without targets: it keeps a rank in step with the others.
+
+    The ranks of `group` pass the same samples, and each gets its stretch of the row.
+    """
     sequences: list[list[int]] = []
     predicting: list[list[int]] = []  # for each sequence, the positions before its sampled tokens
     targets: list[int] = []
@@ -71,7 +94,18 @@ def pack(samples: Sequence[Sample], device: torch.device, share_prefixes: bool =
             kept += turn.reply.kept or []
             logprobs += turn.reply.logprobs
         sequences.append(tokens[:-1])  # the last predicts nothing
-    row = lay_out(sequences or [[0]], share_prefixes)
+    real, sequences = bool(sequences), sequences or [[0]]
+    if form == "padded":  # at the end, where a causal model needs no mask for it
+        longest = max(map(len, sequences))
+        is_real = [real and at < len(sequence) for sequence in sequences for at in range(longest)]
+        row = lay_out([sequence + [0] * (longest - len(sequence)) for sequence in sequences], share=False)
+    else:
+        row = lay_out(sequences, share=form == "tree")
+        is_real = [real] * len(row.tokens)
+        if spare := -len(row.tokens) % (group.size() if group else 1):
+            row.add([0] * spare, 0, ())
+            is_real += [False] * spare
+    rows = len(sequences) if form == "padded" else 1
     sources = [places[at] for places, positions in zip(row.places, predicting, strict=False) for at in positions]
     assert len(kept) in (0, len(sources)), "kept sets are recorded for every token or for none"
     width = max(map(len, kept), default=0)
@@ -90,11 +124,11 @@ def pack(samples: Sequence[Sample], device: torch.device, share_prefixes: bool =
         assert len(known) in (0, len(scores)), "every sample is scored, or none"
         return torch.cat(known).to(device) if known else None
 
-    return PackedBatch(
-        input_ids=integers(row.tokens),
-        position_ids=integers(row.depths),
-        lengths=row.lengths,
-        ancestors=row.ancestors,
+    batch = PackedBatch(
+        input_ids=integers(row.tokens).view(rows, -1),
+        position_ids=integers(row.depths).view(rows, -1),
+        is_real=integers(is_real).view(rows, -1).bool(),
+        segments=None if form == "padded" else Segments(row.lengths, row.ancestors, device, group),
         sources=integers(sources),
         target_ids=integers(targets),
         kept_ids=integers([ids + [NOT_KEPT] * (width - len(ids)) for ids in kept]) if kept else None,
@@ -105,4 +139,6 @@ def pack(samples: Sequence[Sample], device: torch.device, share_prefixes: bool =
         entropy_weights=for_each_target([sample.entropy_weight for sample in samples]),
         start_logprobs=joined([sample.start_logprobs for sample in samples]),
         reference_logprobs=joined([sample.reference_logprobs for sample in samples]),
+        target_numbers=torch.arange(len(sources), device=device),
     )
+    return batch.stretch(group.rank(), group.size()) if group else batch

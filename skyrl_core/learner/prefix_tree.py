@@ -19,6 +19,12 @@ class Row:
     places: list[list[int]] = field(default_factory=list)
     """For each sequence, where its tokens are in the row."""
 
+    def add(self, tokens: list[int], depth: int, ancestors: tuple[int, ...]) -> None:
+        self.tokens += tokens
+        self.depths += range(depth, depth + len(tokens))
+        self.lengths.append(len(tokens))
+        self.ancestors.append(ancestors)
+
 
 def lay_out(sequences: Sequence[list[int]], share: bool) -> Row:
     row, everyone = Row(places=[[] for _ in sequences]), list(range(len(sequences)))
@@ -35,10 +41,7 @@ def lay_out(sequences: Sequence[list[int]], share: bool) -> Row:
             for index in fork:
                 row.places[index] += range(len(row.tokens), len(row.tokens) + len(common))
             pending.append((fork, depth + len(common), (*ancestors, len(row.lengths))))
-            row.tokens += common
-            row.depths += range(depth, depth + len(common))
-            row.lengths.append(len(common))
-            row.ancestors.append(ancestors)
+            row.add(common, depth, ancestors)
     return row
 
 

@@ -24,12 +24,17 @@ class ModelSettings:
     cpu_offload: bool = False
 
 
-def sharded_model(settings: ModelSettings, device: str, *, trained: bool, checkpointing: bool) -> PreTrainedModel:
+def sharded_model(
+    settings: ModelSettings, device: str, *, trained: bool, checkpointing: bool, packed: bool = True
+) -> PreTrainedModel:
     """No rank holds a copy of its own: the files stay mapped, and one layer at a time is widened and sharded."""
     config = AutoConfig.from_pretrained(settings.folder)
     config.update(settings.config_overrides)
     model = AutoModelForCausalLM.from_pretrained(
-        settings.folder, config=config, dtype=_stored_dtype(settings.folder), attn_implementation=PACKED_ATTENTION
+        settings.folder,
+        config=config,
+        dtype=_stored_dtype(settings.folder),
+        attn_implementation=PACKED_ATTENTION if packed else None,
     )
     model.requires_grad_(trained)
     # The engine samples without dropout. Only the layers' own flag is set, since it gates checkpointing.

@@ -67,6 +67,14 @@ def engine_metrics(engines: Sequence[dict[str, float]]) -> dict[str, float]:
     return metrics
 
 
+def generation_metrics(groups: Sequence[GroupSummary], step_sec: float) -> dict[str, float]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    return {
+        "timing/generate": fmean(episode.seconds.get("generating", 0) for episode in episodes),
+        "episodes/sampled_tokens_per_sec": sum(episode.sampled_tokens for episode in episodes) / step_sec,
+    }
+
+
 def staleness_metrics(groups: Sequence[GroupSummary], version: int) -> dict[str, float]:
     staleness = [0 if group.oldest_version is None else version - group.oldest_version for group in groups]
     return {"async/staleness_max": max(staleness), "async/staleness_mean": fmean(staleness)}

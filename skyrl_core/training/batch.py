@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import batched
 
 from skyrl_core.algorithms.advantages import grpo, rloo_n
@@ -26,9 +26,11 @@ RankPlan = list[list[PlannedEpisode]]
 """A rank's micro-batches of one update."""
 
 
-def plan_step(groups: Sequence[GroupSummary], trainer: Trainer, ranks: int, window: int) -> list[list[RankPlan]]:
+def plan_step(
+    groups: Sequence[GroupSummary], trainer: Trainer, ranks: int, window: int, *, padded: bool = False
+) -> list[list[RankPlan]]:
     """Each rank's mini-batches. A mini-batch is whole groups, the oldest first, and has its own denominators."""
-    algorithm, mini_batches = trainer.algorithm, []
+    algorithm, sharing, mini_batches = trainer.algorithm, trainer.policy.sequence_parallel_size, []
     regularised = algorithm.use_entropy_loss or (algorithm.use_kl_loss and algorithm.kl_loss_coef > 0)
     every_episode_counts = regularised or not trainer.skip_zero_advantages
     for members in batched(groups, trainer.policy_mini_batch_size or len(groups)):
@@ -37,7 +39,10 @@ def plan_step(groups: Sequence[GroupSummary], trainer: Trainer, ranks: int, wind
             # One always runs: AdamW's momentum moves the weights on a zero gradient too.
             episodes = [episode for episode in episodes if episode.advantage] or episodes[:1]
         longest = max((episode.length for episode in episodes), default=0)
-        mini_batches.append(deal(episodes, ranks, _token_budget(trainer, longest)))
+        if padded:
+            episodes = [replace(episode, length=longest) for episode in episodes]
+        dealt = deal(episodes, ranks // sharing, _token_budget(trainer, longest))
+        mini_batches.append([plan for plan in dealt for _ in range(sharing)])
     return [list(plans) for plans in zip(*mini_batches, strict=True)]
 
 

@@ -22,7 +22,7 @@ from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder, Status
 from skyrl_core.tracking.trackers import tracking
 from skyrl_core.training.layout import Layout, is_loopback, plan_layout
-from skyrl_core.training.model_source import ModelSource, find_model, has_plain_head
+from skyrl_core.training.model_source import ModelSource, find_model, has_plain_head, packs
 from skyrl_core.training.ray_cluster import cluster_nodes, ray_cluster
 from skyrl_core.training.resume import checkpoint_needs, find_start, is_finished
 from skyrl_core.trajectory import Task
@@ -177,6 +177,8 @@ def _announce(config: Config, model: ModelSource, layout: Layout, train_tasks: i
             logger.warning(notice)
         if not has_plain_head(config, model):
             logger.warning("The learner will hold a micro-batch's whole logits, which takes much more memory")
+        if config.trainer.use_sample_packing and not packs(config, model):
+            logger.warning("The model has recurrent or unknown layers, so sequences are padded, and share nothing")
         if shortage := checkpoint_needs(config, model)[1]:
             logger.warning(shortage)
     else:

@@ -9,7 +9,7 @@ from skyrl_core.algorithms.schedules import learning_rate_share
 from skyrl_core.config.schema import Config
 from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.rollout.phases import Activity
-from skyrl_core.tracking.metrics import engine_metrics, reward_metrics, staleness_metrics
+from skyrl_core.tracking.metrics import engine_metrics, generation_metrics, reward_metrics, staleness_metrics
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.tracking.watchdog import explain_rollouts
@@ -17,7 +17,7 @@ from skyrl_core.training.actors import within
 from skyrl_core.training.batch import has_signal, plan_step
 from skyrl_core.training.dispatcher import Dispatcher
 from skyrl_core.training.fleet import Fleet
-from skyrl_core.training.model_source import ModelSource
+from skyrl_core.training.model_source import ModelSource, packs
 from skyrl_core.training.resume import Start
 from skyrl_core.training.rollouts import Batch, Rollouts
 from skyrl_core.training.saving import Saver
@@ -159,7 +159,7 @@ class TrainingLoop:
                 metrics = await asyncio.shield(self._updating)
                 assert metrics is not None, "only an interruption abandons a step"
                 metrics |= await self._sync() | {"timing/step": time.monotonic() - began}
-                self._record(self.step, metrics)
+                self._record(self.step, metrics | generation_metrics(batch.groups, metrics["timing/step"]))
                 self._publisher.stepped(self.step)
                 whole_run = self.step if ledger.exhausted else None
                 for warning in self.rollouts.watchdog.see_step(metrics, whole_run=whole_run):
@@ -205,7 +205,8 @@ class TrainingLoop:
         self._progress.phase = "training"
         trainer, fleet = self._config.trainer, self.fleet
         began, finished_before = time.monotonic(), self.rollouts.finished_groups
-        plans = plan_step(batch.groups, trainer, len(fleet.ranks), self._model.context_window)
+        padded = not packs(self._config, self._model)
+        plans = plan_step(batch.groups, trainer, len(fleet.ranks), self._model.context_window, padded=padded)
         optimizer, total = trainer.policy.optimizer_config, self.rollouts.ledger.total_steps
         lr = optimizer.lr * learning_rate_share(optimizer.scheduler, self.step + 1, optimizer.num_warmup_steps, total)
         calls = [

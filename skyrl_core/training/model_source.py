@@ -16,7 +16,7 @@ _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tik
 # A recurrent layer would carry its state from one packed episode into the next.
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 # Their logits are the last hidden state times one weight, perhaps under a soft cap. A test compares each.
-PLAIN_HEADS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
+PLAIN_HEADS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class ModelSource:
     config_overrides: dict[str, Any] = field(default_factory=dict)
     """To config.json, for the learner, the engines and exports alike."""
     model_type: str = ""
+    packable: bool = True
     reference: "ModelSource | None" = None
     """Where the reference model is another one."""
 
@@ -56,6 +57,10 @@ class ModelSource:
 def has_plain_head(config: Config, model: ModelSource) -> bool:
     types = {source.model_type for source in (model, model.reference) if source}
     return config.trainer.chunked_logits and types <= set(PLAIN_HEADS)
+
+
+def packs(config: Config, model: ModelSource) -> bool:
+    return config.trainer.use_sample_packing and all(source.packable for source in (model, model.reference) if source)
 
 
 def find_model(config: Config) -> ModelSource:
@@ -106,10 +111,14 @@ def _find(config: Config, name: str, key: str) -> ModelSource:
             f"generator.inference_engine_tensor_parallel_size={size} cannot split the {heads} attention heads and "
             f"{key_heads} key heads of {name}"
         )
+    packable, sequence_ranks = _is_packable(architecture), config.trainer.policy.sequence_parallel_size
+    if heads % sequence_ranks or (sequence_ranks > 1 and not packable):
+        cause = f"the {heads} attention heads" if packable else "the recurrent layers"
+        raise UserError(f"trainer.policy.sequence_parallel_size={sequence_ranks} cannot split {cause} of {name}")
     head_size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
     cached = 2 * architecture.num_hidden_layers * key_heads * head_size
     return ModelSource(
-        str(folder), parameters, window, cached, stop_token_ids, template, overrides, architecture.model_type
+        str(folder), parameters, window, cached, stop_token_ids, template, overrides, architecture.model_type, packable
     )
 
 
@@ -168,14 +177,18 @@ def _check_architecture(name: str, architecture: Any) -> None:
 
     if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"The model {name} is a {architecture.model_type}, not a causal language model")
-    unsupported = sorted(set(getattr(architecture, "layer_types", None) or []) - _PACKABLE_LAYERS)
-    if getattr(MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)], "_is_stateful", False):
-        unsupported.append("recurrent state")
-    unsupported += [
-        key for key in ("attn_logit_softcapping", "quantization_config") if getattr(architecture, key, None)
-    ]
+    unsupported = [key for key in ("attn_logit_softcapping", "quantization_config") if getattr(architecture, key, None)]
+    if not getattr(architecture, "num_attention_heads", None):
+        unsupported.append("no attention layers")
     if unsupported:
         raise UserError(f"The learner cannot train {name}, which has {', '.join(unsupported)}")
+
+
+def _is_packable(architecture: Any) -> bool:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    stateful = getattr(MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)], "_is_stateful", False)
+    return not stateful and set(getattr(architecture, "layer_types", None) or []) <= _PACKABLE_LAYERS
 
 
 def _chat_template(name: str, tokenizer: Any, path: str | None) -> str:

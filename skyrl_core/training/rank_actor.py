@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import lru_cache
@@ -17,7 +18,7 @@ from skyrl_core.process import collect_less_often, point_gloo_at, redirect_outpu
 from skyrl_core.rollout.spool import read_group
 from skyrl_core.training.batch import RankPlan
 from skyrl_core.training.layout import Layout
-from skyrl_core.training.model_source import ModelSource, has_plain_head
+from skyrl_core.training.model_source import ModelSource, has_plain_head, packs
 from skyrl_core.trajectory import Branch
 from skyrl_core.weight_sync.alarm import Alarm
 
@@ -43,7 +44,8 @@ def learner_settings(config: Config, model: ModelSource, device: str) -> "Learne
         head=HeadSettings(
             config.generator.sampling_params.temperature, trainer.logits_chunk_bytes, has_plain_head(config, model)
         ),
-        share_prefixes=trainer.share_prefixes,
+        form="padded" if not packs(config, model) else "tree" if trainer.share_prefixes else "packed",
+        sequence_ranks=trainer.policy.sequence_parallel_size,
         loss=LossSettings(
             clip_low=algorithm.eps_clip_low,
             clip_high=algorithm.eps_clip_high,
@@ -133,10 +135,12 @@ class RankActor:
             for e in planned
         }
         loaded = [[[samples[e] for e in batch] for batch in plan] for plan in mini_batches]
+        began = time.monotonic()
         try:
-            return self._learner.step(loaded, lr, lambda: self._rank == 0 and stop_file.exists())
+            metrics = self._learner.step(loaded, lr, lambda: self._rank == 0 and stop_file.exists())
         except StepAbandonedError:
             return None
+        return metrics | self._learner.meter.take(time.monotonic() - began)
 
     def save(self, folder: Path) -> None:
         self._learner.state.save(folder)

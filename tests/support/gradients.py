@@ -90,17 +90,19 @@ def run_rank(rank, ranks, folder, model_dir, device, cases):
     )
     results = {}
     for name, (changes, plans, steps) in cases.items():
-        attention._MOST_MASK_ELEMENTS = 0 if name == "no masks" else 2**22
+        attention._MOST_MASKED_PAIRS = 0 if name == "no masks" else 2**22
         plain_descent = changes.pop("sgd", False)
         learner = Learner(replace(base, **changes | {"policy": replace(base.policy, **changes.get("policy", {}))}))
         if plain_descent:  # Adam turns the rounding of a gradient near 0 into a whole step
             learner._optimizer = torch.optim.SGD(learner.model.parameters())
-        learner.logprobs(next((batch for batch in plans[0][0] if batch), []))  # must leave no trace
+        trained = [episode for episode in awkward_groups(True)[0] if episode.treatment == "passthrough"]
+        results["logprobs", name] = learner.logprobs([Sample(e.branches, 0, 0) for e in trained])  # leaves no trace
         if steps:
             metrics = [learner.step(plans[rank], 1.0 if plain_descent else OPTIMIZER["lr"]) for _ in range(steps)]
             results[name] = (metrics, _full(learner, "data"))
         else:
             results[name] = (learner.accumulate(learner.score(plans[rank])[0]), _full(learner, "grad"))
+        results["speed", name] = learner.meter.take(1)
     if rank == 0:
         torch.save(results, folder / "results")
     dist.destroy_process_group()

@@ -1,0 +1,82 @@
+"""Both ways of attending over a tree against one dense mask, and the count of FLOP against torch's."""
+
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from torch.profiler import profile
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from skyrl_core.learner import attention
+from skyrl_core.learner.attention import Segments, attend_at_once, attend_by_segment
+from skyrl_core.learner.packing import Sample, pack
+from skyrl_core.learner.prefix_tree import lay_out
+from skyrl_core.learner.throughput import Meter
+from skyrl_core.trajectory import Reply, Turn
+
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+
+
+def flash_as_documented(q, k, v, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size):
+    assert (most_queries, most_keys) == (query_bounds.diff().max(), key_bounds.diff().max()) and window_size[1] == 0
+    outputs = []
+    for queries, keys in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        parts = [tensor[slice(*span)].transpose(0, 1) for tensor, span in ((q, queries), (k, keys), (v, keys))]
+        sizes = parts[0].shape[1], parts[1].shape[1]
+        visible = causal_lower_right(*sizes)._materialize()
+        if window_size[0] >= 0:
+            visible = visible.triu(sizes[1] - sizes[0] - window_size[0])
+        outputs.append(scaled_dot_product_attention(*parts, visible, scale=scale).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("window", [None, 1, 13])
+@pytest.mark.parametrize("attend", [attend_at_once, attend_by_segment])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_A_GPU)])
+def test_a_token_sees_what_comes_before_it_in_its_sequences(monkeypatch, device, attend, window):
+    rng, dtype = random.Random(0), torch.bfloat16 if device == "cuda" else torch.float32
+    if device == "cpu":
+        monkeypatch.setattr(attention, "varlen_attn", flash_as_documented)
+    sequences = [[token for _ in range(4) for token in [rng.randrange(2)] * rng.choice([9, 20])] for _ in range(12)]
+    row = lay_out(sequences, share=True)
+    visible = torch.zeros(len(row.tokens), len(row.tokens), dtype=torch.bool)
+    for places in row.places:
+        for depth, place in enumerate(places):
+            visible[place, places[: depth + 1][-(window or depth + 1) :]] = True
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, 2, len(row.tokens), 32).to(dtype).double().requires_grad_() for _ in range(3)]
+    expected = scaled_dot_product_attention(*inputs, visible, scale=0.2).transpose(1, 2)
+    segments = Segments(row.lengths, row.ancestors, torch.device(device), None)
+    found = attend(*(tensor.to(device, dtype) for tensor in inputs), segments, 0.2, window).cpu().double()
+    results = [(out, *torch.autograd.grad(out.sin().sum(), inputs)) for out in (found, expected)]
+    torch.testing.assert_close(*results, rtol=0, atol=0.15 if device == "cuda" else 1e-4)
+    assert max(map(len, row.ancestors)) > 1
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_no_mask_is_held(window):
+    inputs = [torch.randn(1, 1, 8192, 8, requires_grad=True) for _ in range(3)]
+    segments = Segments([6144, 2048], [(), (0,)], torch.device("cpu"), None)
+    with profile(profile_memory=True) as seen:
+        attend_by_segment(*inputs, segments, None, window).sum().backward()
+    assert 8192 * 8 * 4 <= max(event.self_cpu_memory_usage for event in seen.events()) < 2048 * 8192 / 2
+
+
+def test_the_flop_of_mfu_are_those_that_torch_counts(tiny_llama, monkeypatch):
+    model, length = AutoModelForCausalLM.from_pretrained(tiny_llama, attn_implementation="eager"), 200
+    reply = Reply([1] * length, [0.0] * length, [0] * length, None, "stop")
+    batch = pack([Sample([[Turn([1], reply)]], 1, 1)], torch.device("cpu"))
+    with FlopCounterMode(display=False) as counter:
+        model(batch.input_ids).logits.sum().backward()
+    hidden_pairs = 12 * 2 * 4 * 32 * length * (length - 1) / 2  # eager attention computes what its mask hides too
+    meter = Meter(model, torch.device("cpu"))
+    meter.add(batch, whole_head=True)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda _: None)
+    monkeypatch.setattr(meter, "_peak_flops", lambda: 1e9)
+    found = meter.take(2)
+    assert found["learner/mfu"] == pytest.approx((counter.get_total_flops() - hidden_pairs) / 2e9, rel=0.01)
+    assert found["learner/tokens_per_sec"] == length / 2
