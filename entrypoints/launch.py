@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import socket
 import sys
@@ -53,8 +54,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error(f"--max_restarts must be from 0 to {_MOST_RESTARTS}")
     if options.num_nodes is not None and options.num_nodes < 1:
         parser.error("--num_nodes must be 1 or more")
-    if "" in (options.status, options.cancel):
-        parser.error("--status and --cancel need a run's name")
+    if empty := [flag for flag, value in vars(options).items() if value == ""]:  # as an unset shell variable gives
+        parser.error(f"--{empty[0]} is empty")
     return options
 
 
@@ -65,7 +66,7 @@ def _settings(options: argparse.Namespace) -> tuple[list[str], list[str]]:
         if (value := getattr(options, flag)) is not None:
             is_one_source = flag.endswith("_data") and not value.startswith("[")
             settings.append(f"{key}=['{value.replace("'", "\\'")}']" if is_one_source else f"{key}={value}")
-    settings += [*options.skyrl_override, *options.overrides]
+    settings += [re.sub(r"^\++(?=cluster\.)", "", text) for text in [*options.skyrl_override, *options.overrides]]
     profile = [setting.removeprefix("cluster.") for setting in settings if setting.startswith("cluster.")]
     return [setting for setting in settings if not setting.startswith("cluster.")], profile
 

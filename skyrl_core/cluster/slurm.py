@@ -73,15 +73,18 @@ def submit(job: Job[Slurm], secrets: dict[str, str]) -> list[str]:
     """All links or none."""
     script, ids = write_script(job), list[str]()
     output = f"--output={str(job.folder).replace('%', '%%')}/slurm-%j.log"
+    profile = job.profile
+    # sbatch prefers these variables to the script's directives.
+    ours = {"ACCOUNT": profile.account, "PARTITION": profile.partition, "QOS": profile.qos, "SIGNAL": True}
+    outranked = {f"SBATCH_{name}" for name, value in (ours | {"TIMELIMIT": profile.time_limit}).items() if value}
+    variables = {name: value for name, value in os.environ.items() if name not in outranked} | secrets
     write_links(job.folder, [])
     try:
         for index in range(job.links):
             # The first is held, so that it cannot end before there are successors for it to cancel.
             # Each waits for all before it, or cancelling one would start the next beside the one that runs.
             order = f"--dependency=afterany:{':'.join(ids)}" if index else "--hold"
-            answer = call(
-                ["sbatch", "--parsable", "--export=ALL", output, order, str(script)], env=os.environ | secrets
-            )
+            answer = call(["sbatch", "--parsable", "--export=ALL", output, order, str(script)], env=variables)
             ids.append(answer.split()[-1].partition(";")[0])  # a site's wrapper may print notes first
         call(["scontrol", "release", ids[0]])
     except BaseException:

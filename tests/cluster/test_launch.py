@@ -100,7 +100,7 @@ def test_the_size_follows_from_the_config(dry_run, arguments, nodes, gpus):
         ("--skyrl_override trainer.sed=1", "Did you mean trainer.seed?"),
         ("--cluster jupiter", "nor one of gh200_offline, kubernetes, slurm"),
         ("--cluster ./none.yaml", "none.yaml cannot be read"),
-        ("cluster.acount=x", "Did you mean account?"),
+        ("+cluster.acount=x", "Did you mean account?"),
         ("cluster.account=a;b", "account: String should match"),
         ("cluster.proxy.bypass=[10.0.0.0/99]", "proxy.bypass"),
         ("cluster.environment.HF_TOKEN=hf_abc", "HF_TOKEN would be written to the run folder"),
@@ -120,6 +120,13 @@ def test_a_mistake_is_named_and_writes_nothing(tmp_path, monkeypatch, capsys, ar
     error = capsys.readouterr().err
     assert message in error and "hf_abc" not in error
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("flag", ["--train_data", "--job_name", "--experiments_dir", "--cancel"])
+def test_an_empty_value_is_refused(capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        main([flag, ""])
+    assert f"{flag} is empty" in capsys.readouterr().err
 
 
 def test_the_job_gets_exactly_the_config_and_no_file_has_a_secret(dry_run, monkeypatch):

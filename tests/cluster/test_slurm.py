@@ -244,6 +244,13 @@ def test_a_link_ends_as_its_run_did(cluster, chain, tmp_path):
     assert [cluster.job(ids[name][-1])["JobState"] for name in ("publishing", "failing")] == ["CANCELLED"] * 2
 
 
+def test_the_profile_wins_over_the_variables_of_sbatch(cluster, chain, tmp_path, monkeypatch):
+    monkeypatch.setenv("SBATCH_TIMELIMIT", "5")
+    monkeypatch.setenv("SBATCH_ACCOUNT", "usual")
+    job = cluster.job(*submit_script(tmp_path, "run", "", "directives=[--begin=now+900]"))
+    assert (job["TimeLimit"], job["Account"]) == ("12:00:00", "usual")
+
+
 def test_cancelling_one_link_does_not_start_the_next_early(cluster, chain, tmp_path):
     first, second, third = submit_script(
         tmp_path, "run", "until_there never", "directives=[--begin=now+900]", restarts=2
