@@ -12,13 +12,13 @@ from skyrl_core.errors import UserError
 
 FORMAT_VERSION = 1
 _REFERENCE = "secret_from_environment"
-_SECRET_ENDINGS = ("key", "token", "secret", "password", "authorization")
+_SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|authorization)(_?\d+)?$", re.IGNORECASE)
 _SHORTEST_SECRET = 16
 URL_WITH_PASSWORD = re.compile(r"://[^\s/@]*:[^\s/@$][^\s/@]*@")
 
 
 def names_a_secret(name: str) -> bool:
-    return name.lower().endswith(_SECRET_ENDINGS)
+    return bool(_SECRET_NAME.search(name))
 
 
 def dump_resolved(config: Config) -> tuple[str, dict[str, str]]:

@@ -132,7 +132,7 @@ def test_an_empty_value_is_refused(capsys, flag):
 def test_the_job_gets_exactly_the_config_and_no_file_has_a_secret(dry_run, monkeypatch):
     monkeypatch.setenv("PROVIDER_TOKEN", "0123456789abcdef")
     settings = [
-        f"{HARBOR}.extra_body={{api_key:sk-literal,note:'1e-6'}}",
+        f"{HARBOR}.extra_body={{api_key_2:sk-literal,note:'1e-6'}}",
         f"{HARBOR}.environment_kwargs={{headers:['Bearer ${{oc.env:PROVIDER_TOKEN}}']}}",
         f"{HARBOR}.response_prefix='\\${{not.a.key}} \"é\" $(id)'",
         "generator.remote_inference_engine_urls=['http://me:sk-literal@host']",
