@@ -2,7 +2,7 @@
 
 usage: .venv/bin/python scripts/bench/report_size.py FOLDER
 
-80 steps of 64 groups of 8 episodes, each of 100,000 characters of Python source. FOLDER needs 1.3 GB, and is used again.
+80 steps of 64 groups of 8 episodes, each of 100,000 characters of Python source. FOLDER needs 1.3 GB, and is reused.
 """
 
 import random
@@ -58,6 +58,7 @@ if __name__ == "__main__":
         make_run(run.parent)
     began = time.monotonic()
     subprocess.run([sys.executable, "-m", "entrypoints.report", run], check=True)
-    memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
+    seconds, used = time.monotonic() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu, memory = used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
     held = (run / "report.html").read_text().count('"packed":')
-    print(f"{held} of {STEPS * GROUPS} groups, {time.monotonic() - began:.1f} s, {memory:.0f} MB of memory")
+    print(f"{held} of {STEPS * GROUPS} groups, {cpu:.1f} CPU s in {seconds:.1f} s, {memory:.0f} MiB of memory")
