@@ -4,6 +4,8 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -25,6 +27,19 @@ NO_PHONING_HOME = {
 def stop_phoning_home() -> dict[str, str]:
     """Call before importing those libraries. A value that the user has set stays. Returns the values in force."""
     return {name: os.environ.setdefault(name, value) for name, value in NO_PHONING_HOME.items()}
+
+
+@contextmanager
+def noting_signals(numbers: Iterable[signal.Signals]) -> Iterator[list[int]]:
+    """Those that arrive are listed, and end nothing. One that is ignored stays so."""
+    noted: list[int] = []
+    heard = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, lambda number, _: noted.append(number)) for number in heard}
+    try:
+        yield noted
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def collect_less_often() -> None:

@@ -14,6 +14,8 @@ _REMOVED = "<removed>"
 _SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|authorization)(_?\d+)?$", re.IGNORECASE)
 # A shorter value would also match ordinary words.
 _SHORTEST_SECRET = 8
+_SHORTEST_IN_SETTINGS = 16
+URL_WITH_PASSWORD = re.compile(r"://[^\s/@]*:[^\s/@$][^\s/@]*@")
 # Each begins with a literal, which Python finds many times faster than one of several alternatives.
 _WORD_START = {
     "hf_": r"[A-Za-z0-9]{30,}",
@@ -38,6 +40,15 @@ _SHAPES = [
 
 def names_a_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
+
+
+def holds_a_secret(name: str, value: Any) -> bool:
+    """Of a setting. `${oc.env:...}` can have put an exported secret under any name."""
+    if not isinstance(value, str):
+        return False
+    exported = (text for key, text in os.environ.items() if len(text) >= _SHORTEST_IN_SETTINGS and names_a_secret(key))
+    shaped = URL_WITH_PASSWORD.search(value) or value.startswith("Bearer ")
+    return names_a_secret(name) or bool(shaped) or any(secret in value for secret in exported)
 
 
 def stored_hub_token() -> str:

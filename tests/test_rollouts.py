@@ -148,7 +148,8 @@ def test_engine_statistics_are_combined():
 
 
 def test_the_run_folder_is_strict_json_without_secrets_and_never_overwritten(tmp_path):
-    secret = "terminal_bench_config.harbor.extra_body={auth:{api_key:hunter2},max_tokens:5}"
+    secret = "terminal_bench_config.harbor.extra_body="
+    secret += "{auth:{api_key:hunter2},a:'Bearer hunter2',b:'x://u:hunter2@h',max_tokens:5}"
     config = load_config([f"experiments_dir={tmp_path}", "trainer.run_name=run", secret])
     folder, rival = RunFolder(config), RunFolder(config)
     folder.create()

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 import configs
 from skyrl_core.config.base import user_path
 from skyrl_core.config.recipe_file import read_yaml
-from skyrl_core.config.resolved import URL_WITH_PASSWORD, names_a_secret
 from skyrl_core.errors import UserError
+from skyrl_core.redaction import URL_WITH_PASSWORD, names_a_secret
 
 SHIPPED = Path(configs.__file__).parent / "cluster"
 # What stands in a script or a command line unquoted.

@@ -1,7 +1,6 @@
 """A config as a file that gives back exactly that config. Its secrets travel in the environment instead."""
 
 import os
-import re
 from typing import Any
 
 import yaml
@@ -9,22 +8,14 @@ import yaml
 from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
+from skyrl_core.redaction import holds_a_secret
 
 FORMAT_VERSION = 1
 _REFERENCE = "secret_from_environment"
-_SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|authorization)(_?\d+)?$", re.IGNORECASE)
-_SHORTEST_SECRET = 16
-URL_WITH_PASSWORD = re.compile(r"://[^\s/@]*:[^\s/@$][^\s/@]*@")
-
-
-def names_a_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
 
 
 def dump_resolved(config: Config) -> tuple[str, dict[str, str]]:
     """The file's text, and the variables that its reader must have."""
-    # `${oc.env:...}` can have put one of these under any name.
-    exported = [value for name, value in os.environ.items() if names_a_secret(name) and len(value) >= _SHORTEST_SECRET]
     secrets: dict[str, str] = {}
 
     def hidden(value: Any, key: str) -> Any:
@@ -32,9 +23,7 @@ def dump_resolved(config: Config) -> tuple[str, dict[str, str]]:
             return {name: hidden(item, str(name)) for name, item in value.items()}
         if isinstance(value, list):
             return [hidden(item, key) for item in value]
-        if not isinstance(value, str):
-            return value
-        if names_a_secret(key) or URL_WITH_PASSWORD.search(value) or any(secret in value for secret in exported):
+        if holds_a_secret(key, value):
             variable = f"SKYRL_CORE_SECRET_{len(secrets)}"
             secrets[variable] = value
             return {_REFERENCE: variable}

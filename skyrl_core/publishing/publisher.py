@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -13,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from skyrl_core.config.schema import Config
-from skyrl_core.process import STOP_SIGNALS
+from skyrl_core.process import STOP_SIGNALS, noting_signals
 from skyrl_core.publishing.parts import wanted_parts
 from skyrl_core.publishing.run import publish_command
 
@@ -45,13 +44,8 @@ class Publisher:
             return
         name = "publish_interrupted_sec" if status == "interrupted" else "publish_sec"
         limit = getattr(self._config.trainer.timeouts, name)
-        deadline, signalled = time.monotonic() + limit, list[int]()
+        deadline = time.monotonic() + limit
         logger.info("Publishing (%s), for at most trainer.timeouts.%s=%g", ", ".join(self._parts), name, limit)
-        handlers = {
-            number: signal.signal(number, lambda number, _: signalled.append(number))
-            for number in STOP_SIGNALS
-            if signal.getsignal(number) != signal.SIG_IGN
-        }
         last = _Lane(self._run_dir, self._parts)
 
         def wait_for(lane: _Lane) -> bool:
@@ -59,15 +53,14 @@ class Publisher:
                 time.sleep(_POLL_SEC)
             return not lane.is_busy
 
-        try:
-            if wait_for(self._archiving) and wait_for(self._uploading):
-                last.request()
-                wait_for(last)
-        finally:
-            for lane in (self._archiving, self._uploading, last):
-                lane.stop()
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        with noting_signals(STOP_SIGNALS) as signalled:
+            try:
+                if wait_for(self._archiving) and wait_for(self._uploading):
+                    last.request()
+                    wait_for(last)
+            finally:
+                for lane in (self._archiving, self._uploading, last):
+                    lane.stop()
         if not last.succeeded:
             logger.warning("Publishing is not finished. To finish it, run: %s", publish_command(self._run_dir))
 

@@ -19,7 +19,7 @@ from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
 from skyrl_core.files import write_atomically
-from skyrl_core.redaction import names_a_secret
+from skyrl_core.redaction import holds_a_secret
 from skyrl_core.tracking.checkpoints import Checkpoint, CheckpointStore
 from skyrl_core.trajectory import GroupSummary
 
@@ -224,4 +224,4 @@ def _without_secrets(value: Any, key: str = "") -> Any:
         return {name: _without_secrets(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):
         return [_without_secrets(item, key) for item in value]
-    return "<removed>" if isinstance(value, str) and names_a_secret(key) else value
+    return "<removed>" if holds_a_secret(key, value) else value

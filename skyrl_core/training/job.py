@@ -6,14 +6,14 @@ import os
 import shutil
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Protocol
 
 from skyrl_core.config.notices import notices
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError, UserError, first_cause
-from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
+from skyrl_core.process import STOP_SIGNALS, noting_signals, stop_phoning_home
 from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.report.page import leave_report
 from skyrl_core.rollout.environment import environment_class
@@ -61,7 +61,7 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
     """Raises `UserError` if the run cannot start. Once it has started, its end is in `summary.json`."""
     if not config.generator.run_engines_locally:
         _check_servers(config, trains)
-    with Progress(config.trainer.log_level) as progress:
+    with Progress(config.trainer.log_level) as progress, ExitStack() as ending:
         try:
             folder = RunFolder(
                 config if trains else _without_checkpoints(config),
@@ -95,13 +95,14 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
             )
             with tracking(config.trainer.loggers, folder.path):
                 status, reason = asyncio.run(_run_to_end(work))
+                late_signals = ending.enter_context(noting_signals(set(STOP_SIGNALS) - {signal.SIGINT}))
                 folder.record_end(status, work.step, reason)
             if status == "failed" and ray_logs:
                 with suppress(OSError):  # Ray may rotate a log as we copy it
                     shutil.copytree(ray_logs, folder.logs / "ray", dirs_exist_ok=True)
         progress.conclude(status, reason, folder.path)
         leave_report(folder.path)
-        publisher.finish(status)
+        publisher.finish("interrupted" if late_signals else status)
     return status
 
 

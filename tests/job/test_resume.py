@@ -89,7 +89,9 @@ def test_the_same_weights_whatever_happens(runs, staleness):
 
     if staleness:
         troubled.job.send_signal(signal.SIGUSR1)
-        assert troubled.job.wait(120) == 130
+        wait_until((troubled.path / "summary.json").exists)
+        troubled.job.send_signal(signal.SIGTERM)  # a second signal must not cost the report
+        assert troubled.job.wait(120) == 130 and (troubled.path / "report.html").exists()
         assert json.loads((troubled.path / "summary.json").read_text())["status"] == "interrupted"
         assert (troubled.path / "checkpoints/global_step_5").exists()
         troubled.start()
