@@ -6,6 +6,8 @@ from typing import Literal
 Treatment = Literal["passthrough", "zero", "mask"]
 GROUP_DEADLINE = "GroupDeadline"
 """The error of an episode that its group did not wait for."""
+WORKER_LOST = "WorkerLost"
+"""That of an episode whose group, or one beside it, seems to kill rollout workers."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class EpisodeSummary:
     """Whether they are trained or not."""
     seconds: dict[str, float] = field(default_factory=dict)
     """Its time in each phase."""
+    branches: int = 1
     held: bool = False
     """It ran out of time because engines were away, which says nothing of its task or its sandbox."""
 
@@ -104,8 +107,9 @@ class Episode:
         sampled = sum(len(turn.reply.token_ids) for turn in self.turns)
         length = sampled + sum(len(turn.context_ids) for turn in self.turns)
         trains = self.treatment == "passthrough"
+        sizes = length * trains, sampled * trains
         return EpisodeSummary(
-            self.reward, self.treatment, self.error, length * trains, sampled * trains, self.retried, sampled
+            self.reward, self.treatment, self.error, *sizes, self.retried, sampled, branches=len(self.branches)
         )
 
 

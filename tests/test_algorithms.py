@@ -70,7 +70,7 @@ def test_short_episodes_share_a_pass_within_the_token_budget():
         ((plan,),) = plan_step([GroupSummary(episodes, 0, "")], Trainer(**settings), 1, 100)
         return [[episode.length for episode in batch] for batch in plan]
 
-    assert passes() == [[90], [30, 30, 30], [10]]
+    assert passes() == [[90], [30, 30], [30, 10]]
     assert passes(micro_train_batch_size_per_gpu=9) == [[90, 30, 30, 30, 10]]
     assert passes(micro_train_batch_size_per_gpu=9, max_micro_batch_tokens=180) == [[30, 30, 30, 10], [90]]
 

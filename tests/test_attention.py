@@ -21,7 +21,7 @@ from skyrl_core.trajectory import Reply, Turn
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
 
-def flash_as_documented(q, k, v, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size):
+def flash_as_documented(q, k, v, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, enable_gqa):
     assert (most_queries, most_keys) == (query_bounds.diff().max(), key_bounds.diff().max()) and window_size[1] == 0
     outputs = []
     for queries, keys in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
@@ -30,14 +30,18 @@ def flash_as_documented(q, k, v, query_bounds, key_bounds, most_queries, most_ke
         visible = causal_lower_right(*sizes)._materialize()
         if window_size[0] >= 0:
             visible = visible.triu(sizes[1] - sizes[0] - window_size[0])
-        outputs.append(scaled_dot_product_attention(*parts, visible, scale=scale).transpose(0, 1))
+        outputs.append(
+            scaled_dot_product_attention(*parts, visible, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
+        )
     return torch.cat(outputs)
 
 
 @pytest.mark.parametrize("window", [None, 1, 13])
+@pytest.mark.parametrize("copies", [1, 8])
 @pytest.mark.parametrize("attend", [attend_at_once, attend_by_segment])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_A_GPU)])
-def test_a_token_sees_what_comes_before_it_in_its_sequences(monkeypatch, device, attend, window):
+def test_a_token_sees_what_comes_before_it_in_its_sequences(monkeypatch, device, attend, window, copies):
+    monkeypatch.setattr(attention, "_MOST_KEY_COPIES", copies)
     rng, dtype = random.Random(0), torch.bfloat16 if device == "cuda" else torch.float32
     if device == "cpu":
         monkeypatch.setattr(attention, "varlen_attn", flash_as_documented)
@@ -48,13 +52,13 @@ def test_a_token_sees_what_comes_before_it_in_its_sequences(monkeypatch, device,
         for depth, place in enumerate(places):
             visible[place, places[: depth + 1][-(window or depth + 1) :]] = True
     torch.manual_seed(0)
-    inputs = [torch.randn(1, 2, len(row.tokens), 32).to(dtype).double().requires_grad_() for _ in range(3)]
-    expected = scaled_dot_product_attention(*inputs, visible, scale=0.2).transpose(1, 2)
+    inputs = [torch.randn(1, heads, len(row.tokens), 32).to(dtype).double().requires_grad_() for heads in (4, 2, 2)]
+    expected = scaled_dot_product_attention(*inputs, visible, scale=0.2, enable_gqa=True).transpose(1, 2)
     segments = Segments(row.lengths, row.ancestors, torch.device(device), None)
     found = attend(*(tensor.to(device, dtype) for tensor in inputs), segments, 0.2, window).cpu().double()
     results = [(out, *torch.autograd.grad(out.sin().sum(), inputs)) for out in (found, expected)]
     torch.testing.assert_close(*results, rtol=0, atol=0.15 if device == "cuda" else 1e-4)
-    assert max(map(len, row.ancestors)) > 1
+    assert max(map(len, row.ancestors)) > 1 and (len(segments.calls) > 1) == (copies == 1)
 
 
 @pytest.mark.parametrize("window", [None, 100])

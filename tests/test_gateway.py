@@ -116,9 +116,9 @@ def test_any_tree_of_requests_is_trained_on_exactly_what_the_engine_saw(tokenize
         text = record.add(prompt, Reply(ids, [0.0] * len(ids), [0] * len(ids), None, "stop"))
         histories.append([*messages, assistant(text)])
         sampled += [(prompt.ids + ids[:index], token) for index, token in enumerate(ids)]
-    batch = pack([Sample(record.branches, 1, 1)], torch.device("cpu"), share_prefixes=False)
+    batch = pack([Sample(record.branches, 1, 1)], torch.device("cpu"), "packed")
     trained = [
-        (batch.input_ids[source - batch.position_ids[source] : source + 1].tolist(), int(target))
+        (batch.input_ids[0, source - batch.position_ids[0, source] : source + 1].tolist(), int(target))
         for source, target in zip(batch.sources, batch.target_ids, strict=True)
     ]
     assert sorted(trained) == sorted(sampled)

@@ -14,9 +14,9 @@ from skyrl_core.errors import UserError
 from skyrl_core.learner.logprobs import HeadSettings
 from skyrl_core.learner.sharding import ModelSettings
 from skyrl_core.training.batch import plan_step
-from skyrl_core.training.model_source import PLAIN_HEADS, find_model
+from skyrl_core.training.model_source import KNOWN_MODELS, find_model
 from skyrl_core.training.rank_actor import learner_settings
-from skyrl_core.trajectory import Episode, GroupSummary
+from skyrl_core.trajectory import Episode, EpisodeSummary, GroupSummary
 from tests.support.gradients import (
     LOSSES,
     OPTIMIZER,
@@ -138,7 +138,7 @@ def regularised(ranks, reference, sharing=1):
 def cases(ranks, policy, other):
     found = {(r, size): ({}, plans(GROUPS, r, ranks, size), 0) for r in REDUCTIONS for size in MICRO_BATCH_SIZES}
     found |= {("skipping", r): ({}, plans(GROUPS, r, ranks, 3, skip=True), 0) for r in REDUCTIONS}
-    for name, form in product(PLAIN_HEADS, FORMS):
+    for name, form in product(KNOWN_MODELS, FORMS):
         sharing = ranks if form == "sequence-parallel" else 1
         changes = {"policy": {"folder": str(other / name)}, "sequence_ranks": sharing, "form": FORMS[form]}
         found[name, form] = (changes, plans(GROUPS, "token_mean", ranks, 6, sharing=sharing), 0)
@@ -172,7 +172,7 @@ def tiny_qwen(tmp_path_factory):
 @pytest.fixture(scope="module")
 def other_model(tmp_path_factory):
     folder = save_tiny_model(tmp_path_factory.mktemp("other"), "qwen3", seed=1, dtype=torch.bfloat16)
-    for name in PLAIN_HEADS:
+    for name in KNOWN_MODELS:
         extras = {
             "gemma3_text": {"final_logit_softcapping": 2.0, "sliding_window": 9},
             "mistral": {"sliding_window": 9, "num_key_value_heads": 1},
@@ -189,6 +189,16 @@ def results(tmp_path_factory, tiny_qwen, other_model):
         ranks: run_ranks(tmp_path_factory.mktemp("ranks"), ranks, tiny_qwen, cases(ranks, tiny_qwen, other_model))
         for ranks in (1, 2)
     }
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_an_episode_of_many_branches_does_not_enlarge_the_other_micro_batches(padded):
+    episodes = [EpisodeSummary(number % 2, "passthrough", None, 100, 9) for number in range(20)]
+    episodes[7] = replace(episodes[7], length=2000, branches=30)
+    trainer = Trainer(micro_train_batch_size_per_gpu=2)
+    ((batches,),) = plan_step([GroupSummary(episodes, 0, "")], trainer, 1, WINDOW, padded=padded)
+    assert sorted(episode.index for batch in batches for episode in batch) == list(range(20))
+    assert max(map(len, batches)) == 2 and [episode.index for episode in batches[0]] == [7]
 
 
 def test_the_cases_leave_a_rank_without_work():
@@ -226,7 +236,7 @@ def test_variants_equal_the_reference(results, tiny_qwen, name):
         assert (metrics["policy/clip_fraction"] > 0) == (loss == "sampler")
 
 
-@pytest.mark.parametrize("name", PLAIN_HEADS)
+@pytest.mark.parametrize("name", KNOWN_MODELS)
 def test_every_form_of_each_listed_architecture_equals_the_reference(results, other_model, name):
     expected, model = reference_gradient(other_model / name, GROUPS, "token_mean"), reference_model(other_model / name)
     tokens = [token for episode in GROUPS[0] for token in sampled_tokens(model, episode)]
@@ -245,7 +255,7 @@ def test_a_recurrent_model_is_padded(results, other_model):
         config = load_config(options)
         assert learner_settings(config, find_model(config), "cpu").form == form
     two_ranks = ["trainer.placement.policy_num_gpus_per_node=2", "trainer.policy.sequence_parallel_size=2"]
-    with pytest.raises(UserError, match="cannot split the recurrent layers"):
+    with pytest.raises(UserError, match="cannot split the padded rows"):
         find_model(load_config([f"trainer.policy.model.path={other_model / 'lfm2'}", *two_ranks]))
 
 

@@ -30,6 +30,8 @@ class StandInDispatcher:
             await asyncio.sleep(0.05)
         if kind == "held" and request.epoch < 2:
             return GroupSummary([replace(MASKED, held=True)] * request.episodes, 0, "")
+        if kind == "killer" or (kind == "bystander" and not request.epoch):
+            return GroupSummary([replace(MASKED, error="WorkerLost")] * request.episodes, None, None)
         if kind == "overlong":
             return GroupSummary([EpisodeSummary(0, "zero", "ContextLengthExceededError", 0, 0)], None, "")
         fails = kind == "broken" or (kind == "flaky" and request.epoch % 2 == 0)
@@ -88,6 +90,12 @@ async def test_tasks_that_fail_at_once_do_not_end_a_run_whose_others_take_time(t
 async def test_timeouts_during_an_outage_of_the_engines_blame_nobody(train):
     groups = await train(["held"] * 40, "trainer={epochs:3,max_steps:20}")
     assert {group["reason"] for group in groups} == {"all_masked", None}
+
+
+async def test_groups_that_are_lost_beside_a_task_that_kills_workers_do_not_end_the_run(train):
+    groups = await train(["killer"] + ["bystander"] * 40, "trainer={epochs:4,max_steps:null}")
+    assert {group["task"] for group in groups if group["reason"] == "set_aside"} == {"killer0"}
+    assert [group["fate"] for group in groups].count("trained") == 120
 
 
 async def test_a_prompt_that_never_fits_gives_up_its_place(train):

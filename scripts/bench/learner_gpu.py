@@ -5,6 +5,7 @@ It first compares every form's logprobs and gradient with plain transformers' in
 """
 
 import argparse
+import gc
 import random
 import sys
 import tempfile
@@ -60,6 +61,8 @@ def forms_agree(settings):
         squares = sum((weight.grad.full_tensor().cpu() - plain).square().sum() for weight, plain in pairs)
         errors.append((squares / sum(plain.square().sum() for plain in gradient)).sqrt().item())
         print(f"{form}: relative error {errors[-2]:.1e} in logprobs, {errors[-1]:.1e} in the gradient", flush=True)
+        del learner, pairs
+        gc.collect()  # a learner is in reference cycles
     return all(error < limit for error in errors)
 
 

@@ -6,6 +6,7 @@ usage: .venv/bin/python scripts/bench/learner_step.py
 import multiprocessing
 import random
 import resource
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -60,10 +61,12 @@ def head_memory(targets: int) -> float:
 
 if __name__ == "__main__":
     stop_phoning_home()
+    missed = []
     for count in (800, 8000):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             extra = pool.apply(head_memory, (count,))
         print(f"head, {count} targets: {extra:.2f} GB, where the logits take {count * VOCABULARY * 4 / 1e9:.2f} GB")
+        missed += ["the head's memory"] * (extra > 8000 * VOCABULARY * 4 / 1e9 / 8)
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
@@ -75,8 +78,10 @@ if __name__ == "__main__":
             [turn(opening, 60), *(turn(tokens(60), 60) for _ in range(7))] for _ in range(2)
         ],
     }
-    for name, branches in workloads.items():
+    for (name, branches), least in zip(workloads.items(), (2.5, 0.95), strict=True):
         samples = [Sample([branch], 1.0, 1e-3) for branch in branches]
-        apart = seconds(replace(shared, share_prefixes=False), [[sample] for sample in samples])
+        apart = seconds(replace(shared, form="packed"), [[sample] for sample in samples])
         together = seconds(shared, [samples])
         print(f"{name}: {apart:.1f} s as a row each, {together:.1f} s shared, {apart / together:.2f}x", flush=True)
+        missed += [name] * (apart < least * together)
+    sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)

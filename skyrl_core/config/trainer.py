@@ -204,7 +204,7 @@ class Trainer(Section):
     """Recompute activations in the backward pass, to save memory."""
     gradient_checkpointing_use_reentrant: bool = False
     use_sample_packing: bool = True
-    """Run a micro-batch as one row. Otherwise, and for recurrent models, each sequence has a padded row."""
+    """Run a micro-batch as one row. Otherwise, and for recurrent or unknown architectures, sequences are padded."""
     flash_attn: bool = True
     max_prompt_length: PositiveInt = 512
     eval_before_train: bool = True

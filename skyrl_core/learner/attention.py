@@ -1,14 +1,16 @@
 """Attention over a packed row: a segment sees itself and its ancestors, and no mask is ever held."""
 
 from functools import cached_property
+from inspect import signature
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from skyrl_core.learner.sequence_parallel import gather_heads, gather_tokens
@@ -16,6 +18,8 @@ from skyrl_core.learner.sequence_parallel import gather_heads, gather_tokens
 PACKED_ATTENTION = "skyrl_packed"
 _WIDEST_FLASH_HEAD = 256
 _MOST_MASKED_PAIRS = 2**22
+_MOST_KEY_COPIES = 8
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 
 
 class Segments:
@@ -29,16 +33,32 @@ class Segments:
         self.paths = [(*earlier, index) for index, earlier in enumerate(ancestors)]
 
     @cached_property
-    def as_sequences(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        """The places of each segment's keys, one path after another, and then `varlen_attn`'s bounds and maxima."""
-        places = torch.arange(sum(self.lengths)).split(self.lengths)
-        keys = [sum(self.lengths[index] for index in path) for path in self.paths]
-        query_bounds, key_bounds = (
-            torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=self._device)
-            for sizes in (self.lengths, keys)
-        )
-        key_places = torch.cat([places[index] for path in self.paths for index in path]).to(self._device)
-        return key_places, query_bounds, key_bounds, max(self.lengths), max(keys)
+    def calls(self) -> list["_Call"]:
+        """Each segment's keys are copied, which for a deep tree would take many times the row's own memory."""
+        places, most = torch.arange(sum(self.lengths)).split(self.lengths), _MOST_KEY_COPIES * sum(self.lengths)
+        runs: list[list[tuple[int, Tensor]]] = []
+        room = 0
+        for length, path in zip(self.lengths, self.paths, strict=True):
+            keys = torch.cat([places[index] for index in path])
+            if len(keys) > room:
+                runs.append([])
+                room = most
+            runs[-1].append((length, keys))
+            room -= len(keys)
+        return [self._call(*zip(*run, strict=True)) for run in runs]
+
+    def _call(self, queries: tuple[int, ...], places: tuple[Tensor, ...]) -> "_Call":
+        sizes = queries, [len(keys) for keys in places]
+        bounds = [torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=self._device) for each in sizes]
+        return _Call(sum(queries), torch.cat(places).to(self._device), (*bounds, *map(max, sizes)))
+
+
+class _Call(NamedTuple):
+    """Neighbouring segments, each as a sequence of `varlen_attn`."""
+
+    queries: int
+    key_places: Tensor
+    bounds: tuple[Any, ...]
 
 
 def _packed_attention(
@@ -57,8 +77,9 @@ def _packed_attention(
         raise NotImplementedError("The learner does not support soft caps or sinks in attention")
     if segments.group:
         query, key, value = (gather_tokens(tensor, segments.group) for tensor in (query, key, value))
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    has_flash = query.is_cuda and query.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD
+    size = query.shape[-1]
+    has_flash = query.is_cuda and torch.cuda.get_device_capability()[0] >= 8
+    has_flash = has_flash and size == value.shape[-1] and size <= _WIDEST_FLASH_HEAD and not size % 8
     output = (attend_at_once if has_flash else attend_by_segment)(query, key, value, segments, scaling, sliding_window)
     return gather_heads(output, segments.group) if segments.group else output, None
 
@@ -67,16 +88,25 @@ def attend_at_once(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
 ) -> Tensor:
     """`[1, tokens, heads, head_size]`, from CUDA's flash kernel, which aligns the last query with the last key."""
-    key_places, *bounds = segments.as_sequences
-    q = query[0].transpose(0, 1).contiguous()
-    k, v = (tensor[0].transpose(0, 1).index_select(0, key_places) for tensor in (key, value))
-    attend: Any = varlen_attn
-    return attend(q, k, v, *bounds, scale=scale, window_size=(window - 1 if window else -1, 0))[None]
+    q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
+    options = {"scale": scale, "window_size": (window - 1 if window else -1, 0), **_GROUPED_HEADS}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> Tensor:
+        if len(call.key_places) > len(q) or len(q) < len(k):
+            k, v = k.index_select(0, call.key_places), v.index_select(0, call.key_places)
+        return cast(Any, varlen_attn)(q, k, v, *call.bounds, **options)
+
+    if len(calls := segments.calls) == 1:
+        return attend(q, k, v, calls[0])[None]
+    parts = zip(q.split([call.queries for call in calls]), calls, strict=True)
+    return torch.cat([checkpoint(attend, part, k, v, call, use_reentrant=False) for part, call in parts])[None]
 
 
 def attend_by_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float | None, window: int | None
 ) -> Tensor:
+    # CUDA's memory-efficient kernel, which serves masks, needs as many key heads as query heads.
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     queries, keys, values = (tensor.split(segments.lengths, dim=2) for tensor in (query, key, value))
     outputs = []
     for q, path in zip(queries, segments.paths, strict=True):

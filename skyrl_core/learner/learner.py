@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -74,7 +75,8 @@ class Learner:
         self._reference = settings.reference and Scorer(
             load(settings.reference, trained=False, checkpointing=False), settings.head
         )
-        self._sequence_group = dist.new_subgroups(settings.sequence_ranks)[0] if settings.sequence_ranks > 1 else None
+        sharing, timeout = settings.sequence_ranks, timedelta(seconds=settings.save_timeout_sec)
+        self._sequence_group = dist.new_subgroups(sharing, timeout=timeout)[0] if sharing > 1 else None
         self.meter = Meter(self.model, self._device)
         self._optimizer = torch.optim.AdamW(
             self.model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True

@@ -51,16 +51,19 @@ class Scorer:
         row: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.segments:
             row |= {"position_ids": batch.position_ids, "segments": batch.segments}
+
+        def predicting(hidden: Tensor) -> Tensor:
+            return hidden.flatten(0, 1).index_select(0, batch.sources)
+
         head: Head
         if settings.plain:
-            features = model.get_decoder()(**row).last_hidden_state.flatten(0, 1).index_select(0, batch.sources)
+            features = predicting(model.get_decoder()(**row).last_hidden_state)
             head = partial(
                 _project, model.get_output_embeddings().weight, getattr(model.config, "final_logit_softcapping", None)
             )
-        elif batch.segments:
-            features, head = model.forward(**row, logits_to_keep=batch.sources).logits[0], _select
         else:
-            features, head = model.forward(**row).logits.flatten(0, 1).index_select(0, batch.sources), _select
+            with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: predicting(given[0])[None]):
+                features, head = model.forward(**row).logits[0], _select
         width = model.get_output_embeddings().weight.shape[0]
         if settings.plain and batch.kept_ids is not None and not whole:
             width = batch.kept_ids.shape[1] * features.shape[1]

@@ -154,7 +154,8 @@ def _search(config: Config, setup: Setup, workload: Workload) -> Setup:
         nodes = int(option.ranks) // per_node
         for ranks in {(nodes + step * max(nodes // 3, 1)) * per_node for step in (-1, 1)} if movable else ():
             engines = (gpus - ranks) // size
-            if ranks > 0 and engines > 0 and _shards(config, ranks) and (ranks > option.ranks or _fits(config, ranks)):
+            divides = ranks > 0 and _shards(config, ranks) and not ranks % config.trainer.policy.sequence_parallel_size
+            if divides and engines > 0 and (ranks > option.ranks or _fits(config, ranks)):
                 found.append(replace(option, ranks=ranks, engines=engines))
         return found
 

@@ -8,7 +8,7 @@ from skyrl_core.config.schema import Config
 from skyrl_core.config.support import HARBOR
 from skyrl_core.errors import RunError
 from skyrl_core.tracking.metrics import why_no_update
-from skyrl_core.trajectory import GROUP_DEADLINE, GroupSummary
+from skyrl_core.trajectory import GROUP_DEADLINE, WORKER_LOST, GroupSummary
 
 _MOST_IDLE_STEPS = 5
 _FEWEST_EPISODES = 256
@@ -43,7 +43,7 @@ class Watchdog:
     def see_group(self, group: GroupSummary) -> None:
         """Raises if most episodes are masked."""
         recent, limit = self._recent, self._limits.max_masked_share
-        counted = (episode for episode in group.episodes if episode.error != GROUP_DEADLINE and not episode.held)
+        counted = (e for e in group.episodes if e.error not in (GROUP_DEADLINE, WORKER_LOST) and not e.held)
         recent.extend((e.error or "an error in the group") if e.treatment == "mask" else None for e in counted)
         if len(recent) == recent.maxlen and (masked := len(recent) - recent.count(None)) > limit * len(recent):
             raise RunError(

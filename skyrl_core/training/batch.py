@@ -20,6 +20,7 @@ class PlannedEpisode:
     token_weight: float
     kl_weight: float
     entropy_weight: float
+    branches: int = 1
 
 
 RankPlan = list[list[PlannedEpisode]]
@@ -38,9 +39,10 @@ def plan_step(
         if not every_episode_counts:
             # One always runs: AdamW's momentum moves the weights on a zero gradient too.
             episodes = [episode for episode in episodes if episode.advantage] or episodes[:1]
-        longest = max((episode.length for episode in episodes), default=0)
+        # An episode of many branches can be longer than any window. It then has a micro-batch to itself.
+        longest = min(max((episode.length for episode in episodes), default=0), window)
         if padded:
-            episodes = [replace(episode, length=longest) for episode in episodes]
+            episodes = [replace(episode, length=episode.branches * longest) for episode in episodes]
         dealt = deal(episodes, ranks // sharing, _token_budget(trainer, longest))
         mini_batches.append([plan for plan in dealt for _ in range(sharing)])
     return [list(plans) for plans in zip(*mini_batches, strict=True)]
@@ -81,21 +83,21 @@ def weigh_episodes(groups: Sequence[GroupSummary], algorithm: Algorithm, context
     reductions = (algorithm.loss_reduction, "sequence_mean", "token_mean")
     weights = [token_weights(reduction, tokens, advantages, context_window) for reduction in reductions]
     return [
-        PlannedEpisode(path, index, episode.length, advantage, *episode_weights)
-        for (path, index, episode, advantage), *episode_weights in zip(unmasked, *weights, strict=True)
+        PlannedEpisode(path, index, episode.length, advantage, policy, kl, entropy, episode.branches)
+        for (path, index, episode, advantage), policy, kl, entropy in zip(unmasked, *weights, strict=True)
         if episode.trained_tokens
     ]
 
 
 def deal(episodes: Sequence[PlannedEpisode], ranks: int, budget: int) -> list[RankPlan]:
-    """Gives every rank equally many micro-batches, some perhaps empty, of at most `budget` tokens.
+    """Gives every rank equally many micro-batches, some perhaps empty, of at most `budget` tokens or one episode.
 
     Episodes keep their order, so a group stays together where it can, for its shared prompt. Ranks wait for each other
     in every micro-batch, so the largest is made as small as it can be, and those of similar size run side by side.
     """
     count = -(-len(_filled(episodes, budget)) // ranks) * ranks
     least = bisect_left(range(budget), True, key=lambda size: len(_filled(episodes, size)) <= count)
-    batches = _filled(episodes, max([least, *(episode.length for episode in episodes)]))
+    batches = _filled(episodes, least)
     batches.sort(key=lambda batch: -sum(episode.length for episode in batch))
     batches += [[] for _ in range(count - len(batches))]
     return [batches[rank::ranks] for rank in range(ranks)]

@@ -12,7 +12,7 @@ from skyrl_core.errors import ActorLostError
 from skyrl_core.rollout.worker import GroupRequest
 from skyrl_core.training.actors import within
 from skyrl_core.training.fleet import Fleet
-from skyrl_core.trajectory import EpisodeSummary, GroupSummary, Task
+from skyrl_core.trajectory import WORKER_LOST, EpisodeSummary, GroupSummary, Task
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Dispatcher:
             except ActorLostError as error:
                 workers.give_up(worker, error)
         logger.warning("Task %s is masked: %d workers were lost while they played it", request.task.id, tries + 1)
-        return GroupSummary([EpisodeSummary(None, "mask", "WorkerLost", 0, 0)] * request.episodes, None, None)
+        return GroupSummary([EpisodeSummary(None, "mask", WORKER_LOST, 0, 0)] * request.episodes, None, None)
 
     async def _play_on(self, worker: Any, request: GroupRequest) -> GroupSummary:
         call = asyncio.create_task(self._fleet.call(worker, "run_group", request))

@@ -179,7 +179,7 @@ def _announce(config: Config, model: ModelSource, layout: Layout, train_tasks: i
         if not has_plain_head(config, model):
             logger.warning("The learner will hold a micro-batch's whole logits, which takes much more memory")
         if config.trainer.use_sample_packing and not packs(config, model):
-            logger.warning("The model has recurrent or unknown layers, so sequences are padded, and share nothing")
+            logger.warning("This architecture is recurrent or untested, so sequences are padded, and share nothing")
         if shortage := checkpoint_needs(config, model)[1]:
             logger.warning(shortage)
     else:

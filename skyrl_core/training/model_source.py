@@ -13,10 +13,9 @@ from skyrl_core.config.trainer import RopeScaling
 from skyrl_core.errors import UserError
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-# A recurrent layer would carry its state from one packed episode into the next.
-_PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
-# Their logits are the last hidden state times one weight, perhaps under a soft cap. A test compares each.
-PLAIN_HEADS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+# They can be packed, and their logits are the last hidden state times one weight, perhaps capped. A test compares each.
+# Another model may carry state from one episode into the next, or have its window only in a mask that we do not build.
+KNOWN_MODELS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class ModelSource:
     config_overrides: dict[str, Any] = field(default_factory=dict)
     """To config.json, for the learner, the engines and exports alike."""
     model_type: str = ""
-    packable: bool = True
     reference: "ModelSource | None" = None
     """Where the reference model is another one."""
 
@@ -54,13 +52,16 @@ class ModelSource:
         return tokenizer
 
 
+def _is_known(model: ModelSource) -> bool:
+    return all(source.model_type in KNOWN_MODELS for source in (model, model.reference) if source)
+
+
 def has_plain_head(config: Config, model: ModelSource) -> bool:
-    types = {source.model_type for source in (model, model.reference) if source}
-    return config.trainer.chunked_logits and types <= set(PLAIN_HEADS)
+    return config.trainer.chunked_logits and _is_known(model)
 
 
 def packs(config: Config, model: ModelSource) -> bool:
-    return config.trainer.use_sample_packing and all(source.packable for source in (model, model.reference) if source)
+    return config.trainer.use_sample_packing and _is_known(model)
 
 
 def find_model(config: Config) -> ModelSource:
@@ -111,14 +112,14 @@ def _find(config: Config, name: str, key: str) -> ModelSource:
             f"generator.inference_engine_tensor_parallel_size={size} cannot split the {heads} attention heads and "
             f"{key_heads} key heads of {name}"
         )
-    packable, sequence_ranks = _is_packable(architecture), config.trainer.policy.sequence_parallel_size
+    packable, sequence_ranks = architecture.model_type in KNOWN_MODELS, config.trainer.policy.sequence_parallel_size
     if heads % sequence_ranks or (sequence_ranks > 1 and not packable):
-        cause = f"the {heads} attention heads" if packable else "the recurrent layers"
+        cause = f"the {heads} attention heads" if packable else "the padded rows"
         raise UserError(f"trainer.policy.sequence_parallel_size={sequence_ranks} cannot split {cause} of {name}")
     head_size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
     cached = 2 * architecture.num_hidden_layers * key_heads * head_size
     return ModelSource(
-        str(folder), parameters, window, cached, stop_token_ids, template, overrides, architecture.model_type, packable
+        str(folder), parameters, window, cached, stop_token_ids, template, overrides, architecture.model_type
     )
 
 
@@ -182,13 +183,6 @@ def _check_architecture(name: str, architecture: Any) -> None:
         unsupported.append("no attention layers")
     if unsupported:
         raise UserError(f"The learner cannot train {name}, which has {', '.join(unsupported)}")
-
-
-def _is_packable(architecture: Any) -> bool:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    stateful = getattr(MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)], "_is_stateful", False)
-    return not stateful and set(getattr(architecture, "layer_types", None) or []) <= _PACKABLE_LAYERS
 
 
 def _chat_template(name: str, tokenizer: Any, path: str | None) -> str:

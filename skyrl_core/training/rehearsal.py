@@ -93,7 +93,7 @@ class Rehearsal:
         path.unlink()
         if not metrics["policy/updated"] or not metrics["policy/grad_norm"] > 0:
             raise RunError("the gradient was zero or not finite")
-        return f"{sum(lengths)} tokens on each rank"
+        return f"{sum(lengths)} tokens in a micro-batch"
 
     def _random_episode(self, length: int, seed: int) -> Episode:
         """Every token but the first is trained, which takes the most memory."""

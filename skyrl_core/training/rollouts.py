@@ -18,7 +18,7 @@ from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.tracking.watchdog import Watchdog
 from skyrl_core.training.batch import has_signal
 from skyrl_core.training.dispatcher import Dispatcher
-from skyrl_core.trajectory import GroupSummary, Task, Ticket
+from skyrl_core.trajectory import WORKER_LOST, GroupSummary, Task, Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +146,9 @@ class Rollouts:
         all_masked = all(episode.treatment == "mask" for episode in group.episodes)
         if all_masked or group.oldest_version is None:
             self._drop(ticket, "all_masked" if all_masked else "nothing_sampled")
-            if not any(episode.held for episode in group.episodes):
+            if group.episodes[0].error == WORKER_LOST:  # many at once, and `max_restarts` bounds it
+                self._blame(task.id, group)
+            elif not any(episode.held for episode in group.episodes):
                 self._failed_in_a_row.append((task.id, group))
         else:
             self._blame_tasks(working=task.id)
@@ -185,12 +187,15 @@ class Rollouts:
     def _blame_tasks(self, working: str) -> None:
         """Only once another group has worked, or an outage that ends the run would set every task aside."""
         for task, group in dict(self._failed_in_a_row).items():
-            was_set_aside = self._is_set_aside(task)
-            self.task_failures[task] += 1
-            if task != working and self._is_set_aside(task) and not was_set_aside:
-                logger.warning("Task %s keeps failing, after %s, and is set aside", task, _errors([group]))
+            if task != working:
+                self._blame(task, group)
         self._failed_in_a_row = []
         del self.task_failures[working]
+
+    def _blame(self, task: str, group: GroupSummary) -> None:
+        self.task_failures[task] += 1
+        if self.task_failures[task] == self._config.trainer.watchdog.max_task_failures:
+            logger.warning("Task %s keeps failing, after %s, and is set aside", task, _errors([group]))
 
     def _starved(self) -> RunError:
         return RunError(

@@ -108,7 +108,7 @@ async def test_training_against_a_running_server(tmp_path, tiny_qwen):
 
 def test_the_full_check(tmp_path, tiny_qwen):
     output = run("entrypoints.check", tiny_job(tmp_path, tiny_qwen, *SHORT, "check={level:full,sample:1}"))
-    for expected in ("Playing one episode", "of 2048 tokens", "4096 tokens on each rank", "The full check passed"):
+    for expected in ("Playing one episode", "of 2048 tokens", "4096 tokens in a micro-batch", "The full check passed"):
         assert expected in output
     assert output.count("mean gap") == 2 and not (tmp_path / "run").exists()
 

@@ -30,13 +30,14 @@ class Chaos:
         self.path, self._gate, self._rng, self._patience = folder / "run", folder / "gate", rng, patience_sec
         self._gate.mkdir()
         for number in range(TASKS):
-            write_task(folder / f"slow/task-{number}", "sleep 3; echo $((RANDOM % 2)) > /logs/verifier/reward.txt")
+            write_task(folder / f"slow/task-{number}", "sleep 5; echo $((RANDOM % 2)) > /logs/verifier/reward.txt")
         options = [
             f"data.train_data=[{folder}/slow]",
             f"data.val_data=[{folder}/slow/task-0]",
             "trainer.algorithm.advantage_estimator=grpo",
             f"trainer={{epochs:{EPOCHS},seed:{SEED},max_steps:null,ckpt_interval:2,eval_interval:3,max_restarts:99}}",
             f"trainer.timeouts={{ping_sec:{patience_sec},sync_sec:{patience_sec},learner_sec:{2 * patience_sec}}}",
+            "trainer.policy.optimizer_config.lr=1e-4",  # a policy that has collapsed would give syncs nothing to carry
             "trainer.watchdog.max_steps_without_signal=9999",
             "trainer.placement.policy_num_gpus_per_node=2",
             "generator={num_inference_engines:2,n_samples_per_prompt:2,eval_n_samples_per_prompt:1}",
