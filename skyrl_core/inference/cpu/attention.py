@@ -67,7 +67,11 @@ def cpu_attention_with_kv_cache(
     for cohort in scheduler_metadata:
         length = cohort.distance.shape[-1]
         blocks = block_table[cohort.requests, : -(-length // key_cache.shape[2])]
-        keys, values = (c[blocks].transpose(1, 2).flatten(2, 3)[:, :, :length] for c in (key_cache, value_cache))
+        # `index_select` copies whole blocks, where indexing would copy one number at a time.
+        pages = (
+            cache.index_select(0, blocks.flatten()).unflatten(0, blocks.shape) for cache in (key_cache, value_cache)
+        )
+        keys, values = (tensor.transpose(1, 2).flatten(2, 3)[:, :, :length] for tensor in pages)
         visible = cohort.distance >= 0
         if sliding_window > 0:
             visible &= cohort.distance < sliding_window
