@@ -23,6 +23,9 @@ NO_PHONING_HOME = {
     "WANDB_ERROR_REPORTING": "false",
 }
 
+# litellm's own cap is 500 connections to one host. Its 0, for "no limit", would leave aiohttp's cap of 100.
+NO_CONNECTION_CAP = {"AIOHTTP_CONNECTOR_LIMIT": "1000000", "AIOHTTP_CONNECTOR_LIMIT_PER_HOST": "1000000"}
+
 
 def stop_phoning_home() -> dict[str, str]:
     """Call before importing those libraries. A value that the user has set stays. Returns the values in force."""

@@ -12,7 +12,7 @@ import ray
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import ActorLostError, RunError
-from skyrl_core.process import stop_phoning_home
+from skyrl_core.process import NO_CONNECTION_CAP, stop_phoning_home
 from skyrl_core.training.layout import Layout
 
 _LOST_PEER = re.compile(r"gloo|NCCL|Dist(Network|Backend)Error|Actor\w+Error|EngineDeadError|by peer")
@@ -33,9 +33,7 @@ class Actors:
             "PYTHONUTF8": "1",  # Harbor reads tasks in the locale's encoding
             # Ray would give an actor uvloop, which has aborted under the churn of sandboxes' sockets.
             "RAY_USE_UVLOOP": "0",
-            # litellm's own cap is 500 connections.
-            "AIOHTTP_CONNECTOR_LIMIT": "0",
-            "AIOHTTP_CONNECTOR_LIMIT_PER_HOST": "0",
+            **NO_CONNECTION_CAP,
             # The gateway is on loopback, and a proxy could not reach it.
             "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
         }
