@@ -72,7 +72,7 @@ async def test_trained_ids_are_the_sampled_ids_where_retokenising_differs(serve,
     rest = tokenizer.encode("\n<|im_start|>user\nmore<|im_end|>\n<|im_start|>assistant\n")
     assert g.engine.prompts[1] == g.engine.prompts[0] + spelt_out + rest
     assert trained_ids(g.attempt.record) == spelt_out + g.engine.replies[1]
-    row = pack([Sample(g.attempt.record.branches, 1, 1)], torch.device("cpu")).input_ids.tolist()
+    row = pack([Sample(g.attempt.record.branches, 1, 1)], torch.device("cpu")).input_ids[0].tolist()
     assert row == g.engine.prompts[1] + g.engine.replies[1][:-1]
     assert len(set(g.engine.seeds)) == 2
 
