@@ -126,13 +126,13 @@ def test_markup_and_escape_codes_stay_text(tmp_path, show):
 def test_secrets_stay_out_of_the_page(tmp_path, show, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "from-the-environment")
     text = f"from-the-environment ghp_{'b' * 36} http://me:hunter2@host"
-    folder = new_run(tmp_path, project_name=text)
+    folder = new_run(tmp_path, project_name=text.split()[1])  # which config.yaml keeps
     add_group(folder.path, "train0", "task", [episode(1.0, (text, text), verifier=text)], step=1)
     folder.record_end("failed", 1, text)
     page = show(folder.path)
     opened(page, "task")
-    assert page.text_content("main").count("<removed> <removed> http://me:<removed>@host") == 5
-    assert "hunter2" not in page.content()
+    assert page.text_content("main").count("<removed> <removed> http://me:<removed>@host") == 4
+    assert "ghp_" not in page.content() and ["trainer.project_name", "<removed>"] in rows(page, "#settings")
 
 
 def test_runs_side_by_side_with_a_live_one_and_an_evaluation(tmp_path, show):

@@ -213,7 +213,7 @@ function makeViewer() {
     list.replaceChildren(...found.map((group) => element("button", { onclick: (event) => open(group, event.currentTarget) },
       h("div", group.task), h("div.row.apart.soft", fateOf(group), h("span.dots", group.rewards.map((reward) =>
         (reward == null ? h("span.error", "×") : reward > 0 ? h("span.solved", "●") : "○")))))));
-    count.replaceChildren(`This file holds ${number(listed.length)} of the run's ${counted(all, "group")}.`);
+    count.replaceChildren(`This file holds ${number(listed.length)} of the run's ${counted(all, "group")}, validation included.`);
     shown.replaceChildren(h("p.soft", all ? "No group matches." : "The run has no transcripts."));
     // A group whose attempts differ shows most.
     const first = list.children[Math.max(0, found.findIndex((group) => distinctRewards(group) > 1))];
