@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from skyrl_core.config.saved import change_config
+from skyrl_core.config.load import change_config
 from skyrl_core.errors import UserError
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.template import ChatTemplate

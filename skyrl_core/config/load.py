@@ -62,6 +62,17 @@ def load_config(arguments: Sequence[str]) -> Config:
     return config
 
 
+def change_config(saved: dict[str, Any], arguments: Sequence[str]) -> Config:
+    """The config that a run has saved, with overrides, and without the checks that only training needs."""
+    try:
+        _override(saved, arguments)
+        return Config.model_validate(saved)
+    except HydraException as error:
+        raise UserError(f"An override is not KEY=VALUE: {str(error).splitlines()[0]}") from None
+    except ValidationError as error:
+        raise UserError("\n".join({_key_of(each): _explain(each) for each in error.errors()}.values())) from None
+
+
 def _take(key: str, arguments: Sequence[str]) -> tuple[list[str], str | None]:
     named = [argument for argument in arguments if argument.lstrip("+").startswith(f"{key}=")]
     if len(named) > 1:

@@ -72,7 +72,6 @@ class Engine:
         from vllm import AsyncEngineArgs
         from vllm.config import WeightTransferConfig
         from vllm.v1.engine.async_llm import AsyncLLM
-        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
         from skyrl_core.inference.statistics import Recorder
 
@@ -82,6 +81,11 @@ class Engine:
             # The smallest block that its attention takes, so that short prompts cache.
             arguments |= {"block_size": -(-arguments.get("block_size", 32) // 32) * 32, "enforce_eager": True}
         self._recorder = Recorder()
+        loggers = [lambda *_, **__: self._recorder]
+        if settings.exports_to_ray:
+            from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger  # which brings Ray Serve and pandas
+
+            loggers.append(RayPrometheusStatLogger)
         self._llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(
                 model=settings.model_dir,
@@ -89,7 +93,7 @@ class Engine:
                 weight_transfer_config=WeightTransferConfig(backend=settings.transport),
                 **arguments,
             ),
-            stat_loggers=[lambda *_, **__: self._recorder, *[RayPrometheusStatLogger] * settings.exports_to_ray],
+            stat_loggers=loggers,
         )
         await self._llm.collective_rpc("exit_with_parent")
         await self._llm.update_weight_version("0")

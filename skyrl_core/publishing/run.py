@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from skyrl_core.config.base import user_path
-from skyrl_core.config.saved import change_config
+from skyrl_core.config.load import change_config
 from skyrl_core.errors import RunError, UserError
 from skyrl_core.redaction import Redactor
 from skyrl_core.tracking.records import Record, read_config, read_json, read_lines

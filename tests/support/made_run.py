@@ -2,7 +2,7 @@
 
 import json
 
-from skyrl_core.config.saved import change_config
+from skyrl_core.config.load import change_config
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.transcripts import EpisodeTranscript, GroupTranscript, Transcripts, TurnTranscript
 
