@@ -71,6 +71,8 @@ def hold(folder, model, tokenizer, size, minutes):
     ]
     with scripted_job(folder, model, script, *options) as (job, workers, engine):
         wait_until(lambda: engine()["peak"] >= size, 1200)
+        # The first episodes all begin together, and grow together until they end.
+        wait_until(lambda: (time.sleep(1), len(read_lines(folder / "run/metrics.jsonl")))[1] >= 3, 1200)
         samples, end = [], time.monotonic() + 60 * minutes
         while time.monotonic() < end:
             samples.append((*usage([psutil.Process(job.pid)]), *usage(workers()), engine()["now"]))
