@@ -157,6 +157,8 @@ def cases(ranks, policy, other):
     found["steps"] = ({}, plans(GROUPS, "token_mean", ranks, 4), 2)
     masked = [[Episode(episode.branches, None, "mask", "Error") for episode in group] for group in GROUPS]
     found["all masked"] = ({}, plans(masked, "token_mean", ranks, 4), 1)
+    ((batches,),) = plans(GROUPS, "token_mean", 1, 3)
+    found["idle rank"] = ({}, [[batches], [[[]] * len(batches)]][:ranks], 0)
     found["only dummies"] = ({}, [[[[]]]] * ranks, 1)
     poisoned = plans(GROUPS, "token_mean", ranks, 4)
     poisoned[-1][0][0][0] = replace(poisoned[-1][0][0][0], advantage=math.nan)
@@ -201,8 +203,8 @@ def test_an_episode_of_many_branches_does_not_enlarge_the_other_micro_batches(pa
     assert max(map(len, batches)) == 2 and [episode.index for episode in batches[0]] == [7]
 
 
-def test_the_cases_leave_a_rank_without_work():
-    assert [] in plans(GROUPS, "token_mean", 2, 1)[1][0]
+def test_a_rank_without_work_keeps_in_step(results):
+    assert relative_error(results[2]["idle rank"][1], results[1]["idle rank"][1]) < 1e-4
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

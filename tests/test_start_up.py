@@ -128,7 +128,7 @@ def edit_config(folder, **changes):
         (lambda folder: (folder / "chat_template.jinja").unlink(), "no chat template"),
         (lambda folder: (folder / "chat_template.jinja").write_text("{% if"), "chat template"),
         (lambda folder: edit_config(folder, model_type="unheard_of"), "unheard_of"),
-        (lambda folder: edit_config(folder, layer_types=["linear_attention", "full_attention"]), "linear_attention"),
+        (lambda folder: edit_config(folder, attn_logit_softcapping=50.0), "attn_logit_softcapping"),
         (lambda folder: edit_config(folder, max_position_embeddings=512), "max_model_len"),
     ],
 )

@@ -337,7 +337,7 @@ async def test_back_off_holds_no_trial_slot(tmp_path):
     config = load_config(
         [f"environment_class={__name__}:Outage", f"{HARBOR}={{n_concurrent_trials:1,min_wait_sec:600}}"]
     )
-    worker = RolloutWorker(config, tmp_path, 0, ChatTemplate(TOKENIZER, [0]), 99, [None])
+    worker = RolloutWorker(config, tmp_path, 0, ChatTemplate(TOKENIZER, [0]), 99, [ScriptedEngine(TOKENIZER)])
     waiting = asyncio.create_task(worker.run_group(GroupRequest("g", 0, Task("task", ""), 1, None)))
     await asyncio.wait_for(worker.run_group(GroupRequest("h", 0, Task("task", ""), 1, None)), 60)
     await asyncio.wait_for(worker.run_group(GroupRequest("i", 0, Task("task", ""), 1, None)), 60)

@@ -5,6 +5,7 @@ import errno
 import json
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import FunctionType
 
@@ -60,7 +61,7 @@ def play(tmp_path, tokenizer):
         finally:
             await worker.close()
         group = read_group(tmp_path / "group")
-        assert summary.episodes == [episode.summary() for episode in group.episodes]
+        assert [replace(e, seconds={}) for e in summary.episodes] == [episode.summary() for episode in group.episodes]
         return group.episodes[0], engine
 
     return run
