@@ -13,7 +13,7 @@ import pytest
 from tests.support.jobs import ROOT, Family, read_lines, tiny_job, wait_until
 from tests.support.models import save_tiny_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 MAIN = [sys.executable, "-m", "entrypoints.main"]
 SCRIPTED = [sys.executable, "-m", "tests.job.scripted_job"]
 ENDLESS = ["trainer.epochs=1000", "trainer.max_steps=null", "generator.num_rollout_workers=1"]

@@ -21,7 +21,7 @@ from tests.support.jobs import ROOT, Family, read_lines, tiny_job, wait_until
 from tests.support.models import save_tiny_model
 from tests.support.tasks import write_task
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 SHORT = ["data.val_data=[]", "generator.num_rollout_workers=1", "terminal_bench_config.harbor.max_episodes=2"]
 
 
@@ -107,7 +107,9 @@ async def test_training_against_a_running_server(tmp_path, tiny_qwen):
 
 
 def test_the_full_check(tmp_path, tiny_qwen):
-    output = run("entrypoints.check", tiny_job(tmp_path, tiny_qwen, *SHORT, "check={level:full,sample:1}"))
+    task = write_task(tmp_path / "mine", "echo 0 > /logs/verifier/reward.txt")
+    options = [f"data.train_data=[{task}]", "trainer.train_batch_size=1", "check.level=full"]
+    output = run("entrypoints.check", tiny_job(tmp_path, tiny_qwen, *SHORT, *options))
     for expected in ("Playing one episode", "of 2048 tokens", "4096 tokens in a micro-batch", "The full check passed"):
         assert expected in output
     assert output.count("mean gap") == 2 and not (tmp_path / "run").exists()
