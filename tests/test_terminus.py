@@ -20,6 +20,7 @@ from skyrl_core.config.load import load_config
 from skyrl_core.gateway.server import GatewayServer
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.learner.packing import Sample, pack
+from skyrl_core.rollout.environment import Outcome
 from skyrl_core.rollout.spool import read_group
 from skyrl_core.rollout.worker import GroupRequest, RolloutWorker
 from skyrl_core.training.batch import weigh_episodes
@@ -329,7 +330,7 @@ class Outage:
         Outage.log.append(name)
         if name == "g-0-task":
             raise ConnectionError
-        return SimpleNamespace(reward=1.0, failure=None)
+        return Outcome(1.0)
 
 
 async def test_back_off_holds_no_trial_slot(tmp_path):
