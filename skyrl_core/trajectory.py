@@ -1,13 +1,14 @@
 """The plain data that every stage speaks."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Treatment = Literal["passthrough", "zero", "mask"]
 GROUP_DEADLINE = "GroupDeadline"
 """The error of an episode that its group did not wait for."""
 WORKER_LOST = "WorkerLost"
 """That of an episode whose group, or one beside it, seems to kill rollout workers."""
+NON_FINITE_REWARD = "NonFiniteReward"
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,9 @@ class EpisodeSummary:
     branches: int = 1
     held: bool = False
     """It ran out of time because engines were away, which says nothing of its task or its sandbox."""
+    score: float | None = None
+    sources: dict[str, float] = field(default_factory=dict)
+    """Both as in `Episode`."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,10 @@ class Episode:
     error: str | None = None
     retried: tuple[str, ...] = ()
     """The errors of earlier attempts."""
+    score: float | None = field(default=None, compare=False)
+    """The reward before penalties, where those could apply."""
+    sources: dict[str, float] = field(default_factory=dict)
+    """The unweighted parts of the score, where it has several."""
 
     @property
     def turns(self) -> list[Turn]:
@@ -108,9 +116,8 @@ class Episode:
         length = sampled + sum(len(turn.context_ids) for turn in self.turns)
         trains = self.treatment == "passthrough"
         sizes = length * trains, sampled * trains
-        return EpisodeSummary(
-            self.reward, self.treatment, self.error, *sizes, self.retried, sampled, branches=len(self.branches)
-        )
+        rest: dict[str, Any] = {"branches": len(self.branches), "score": self.score, "sources": self.sources}
+        return EpisodeSummary(self.reward, self.treatment, self.error, *sizes, self.retried, sampled, **rest)
 
 
 @dataclass(frozen=True)

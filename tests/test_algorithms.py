@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyrl_core.algorithms.advantages import grpo, rloo_n
+from skyrl_core.algorithms.advantages import find_estimator, group_advantages
 from skyrl_core.algorithms.estimates import estimate, pass_at, scores
-from skyrl_core.algorithms.losses import LossSettings, clipped_loss, k3_divergence
+from skyrl_core.algorithms.losses import LossSettings, divergence, policy_loss
 from skyrl_core.algorithms.reductions import token_weights
 from skyrl_core.algorithms.schedules import learning_rate_share
 from skyrl_core.config.trainer import Trainer
@@ -25,12 +25,12 @@ from skyrl_core.trajectory import EpisodeSummary, GroupSummary
     ],
 )
 def test_rloo_n(rewards, expected):
-    assert rloo_n(rewards, 4) == pytest.approx(expected)
+    assert group_advantages(rewards, find_estimator("rloo_n")) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("rewards", [[1, 0, 0, None], [None] * 4, [0.1] * 7, [1, None, None, None]])
 def test_small_or_constant_groups_get_exact_zeros(rewards):
-    assert rloo_n(rewards, 4) == [0] * len(rewards)
+    assert group_advantages(rewards, find_estimator("rloo_n")) == [0] * len(rewards)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,9 @@ def test_token_weights(reduction, expected):
 def test_the_clip_is_asymmetric_and_stops_the_gradient():
     logprobs = torch.tensor([1.1, 1.04, 0.7, 0.85, 0.7, 1.5]).log().requires_grad_()
     advantages = torch.tensor([1.0, 1, -1, -1, 1, -1])
-    token = clipped_loss(logprobs, logprobs.detach(), torch.zeros(6), advantages, LossSettings(0.2, 0.05, "sampler"))
+    token = policy_loss(
+        logprobs, logprobs.detach(), torch.zeros(6), advantages, None, LossSettings(0.2, 0.05, "sampler")
+    )
     token.loss.sum().backward()
     assert token.loss.tolist() == pytest.approx([-1.05, -1.04, 0.8, 0.85, -0.7, 1.5])
     assert logprobs.grad.tolist() == pytest.approx([0, -1.04, 0, 0.85, -0.7, 1.5])
@@ -59,7 +61,7 @@ def test_the_clip_is_asymmetric_and_stops_the_gradient():
 
 def test_the_importance_weight_is_truncated_and_carries_no_gradient():
     logprobs = torch.tensor([0.5, 1, 3, 1e30]).log().requires_grad_()
-    clipped_loss(logprobs, logprobs.detach(), torch.zeros(4), torch.ones(4), LossSettings()).loss.sum().backward()
+    policy_loss(logprobs, logprobs.detach(), torch.zeros(4), torch.ones(4), None, LossSettings()).loss.sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([-0.5, -1, -2, -2])
 
 
@@ -100,11 +102,13 @@ def test_every_episode_is_dealt_once_and_ranks_stay_in_step(lengths, ranks, size
     ],
 )
 def test_grpo(rewards, norm, expected):
-    assert grpo(rewards, norm) == pytest.approx(expected, rel=1e-8, abs=0)
+    assert group_advantages(rewards, find_estimator("grpo", norm_by_std=norm)) == pytest.approx(
+        expected, rel=1e-8, abs=0
+    )
 
 
 def test_k3():
-    found = k3_divergence(torch.tensor([0.5, -0.5, -3, -999]), torch.zeros(4))
+    found = divergence("k3", torch.tensor([0.5, -0.5, -3, -999]), torch.zeros(4))
     assert found.tolist() == pytest.approx([0.106530660, 0.148721271, 10, 10])
 
 

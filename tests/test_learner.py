@@ -8,14 +8,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from skyrl_core.config.algorithm import Algorithm
 from skyrl_core.config.load import load_config
-from skyrl_core.config.trainer import Algorithm, Policy, Trainer
+from skyrl_core.config.trainer import Policy, Trainer
 from skyrl_core.errors import UserError
 from skyrl_core.learner.logprobs import HeadSettings
 from skyrl_core.learner.sharding import ModelSettings
 from skyrl_core.training.batch import plan_step
+from skyrl_core.training.learner_settings import learner_settings
 from skyrl_core.training.model_source import KNOWN_MODELS, find_model
-from skyrl_core.training.rank_actor import learner_settings
 from skyrl_core.trajectory import Episode, EpisodeSummary, GroupSummary
 from tests.support.gradients import (
     LOSSES,
@@ -340,7 +341,7 @@ def test_a_checkpoint_of_two_ranks_loads_on_one_and_their_export_in_transformers
     saved, loaded = torch.load(tmp_path / "found2"), torch.load(tmp_path / "found1")
     for name, steps in (("fresh", 0), ("saved", 1)):
         torch.testing.assert_close(loaded[name], saved[name], rtol=0, atol=0)
-        assert loaded[name]["model.norm.weight.step"] == steps
+        assert loaded[name].get("model.norm.weight.step", 0) == steps
     torch.testing.assert_close(saved["after stopping"], saved["before stopping"], rtol=0, atol=0)
 
     def logprobs(folder):

@@ -1,26 +1,56 @@
-"""From a group's rewards to its advantages."""
+"""From a group's rewards to one number for each episode. `returns.py` spreads it over the episode's tokens."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from skyrl_core.errors import RunError
+from skyrl_core.extensions import load_extension
+
+Estimator = Callable[[list[float]], Sequence[float]]
+"""From the rewards of a group's unmasked episodes, of which there is at least one, to their advantages."""
 
 _STD_FLOOR = 1e-9
 
 
-def rloo_n(rewards: Sequence[float | None], min_group_size: int) -> list[float]:
-    """Each reward minus the mean of the others. None is a masked episode: it gets 0 and moves no baseline."""
-    valid = [reward for reward in rewards if reward is not None]
+def centred(rewards: list[float]) -> list[float]:
     # Equal rewards are tested for directly, because rounding would leave advantages that are not quite zero.
-    if len(valid) < min_group_size or len(set(valid)) < 2:
-        return [0.0] * len(rewards)
-    total = math.fsum(valid)
-    return [0.0 if reward is None else reward - (total - reward) / (len(valid) - 1) for reward in rewards]
+    mean = statistics.fmean(rewards) if len(set(rewards)) > 1 else rewards[0]
+    return [reward - mean for reward in rewards]
 
 
-def grpo(rewards: Sequence[float | None], norm_by_std: bool) -> list[float]:
-    """Each reward minus the group's mean, perhaps over its sample standard deviation. None is as in `rloo_n`."""
-    valid = [reward for reward in rewards if reward is not None]
-    if len(set(valid)) < 2:
-        return [0.0] * len(rewards)
-    mean, scale = statistics.fmean(valid), statistics.stdev(valid) + _STD_FLOOR if norm_by_std else 1.0
-    return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
+def normalised(rewards: list[float]) -> list[float]:
+    scale = statistics.stdev(rewards) + _STD_FLOOR if len(rewards) > 1 else 1.0
+    return [advantage / scale for advantage in centred(rewards)]
+
+
+def leave_one_out(rewards: list[float], least: int = 2) -> list[float]:
+    """Each reward minus the mean of the others."""
+    count = len(rewards)
+    return [advantage * count / (count - 1) if count >= least else 0.0 for advantage in centred(rewards)]
+
+
+def find_estimator(name: str, *, norm_by_std: bool = True, min_group_size: int = 4) -> Estimator:
+    built_in: dict[str, Estimator] = {
+        "rloo_n": partial(leave_one_out, least=min_group_size),
+        "rloo": leave_one_out,
+        "grpo": normalised if norm_by_std else centred,
+        "group_norm": normalised,
+        "dr_grpo": centred,
+        "reinforce_baseline": centred,
+        "reinforce": list,
+        "gae": list,
+    }
+    return built_in.get(name) or load_extension("trainer.algorithm.advantage_estimator", name)
+
+
+def group_advantages(rewards: Sequence[float | None], estimator: Estimator, clip: float | None = None) -> list[float]:
+    """None is a masked episode: it gets 0, and the estimator never sees it."""
+    valid = [float(reward) for reward in rewards if reward is not None]
+    found = [float(advantage) for advantage in estimator(list(valid))] if valid else []
+    if len(found) != len(valid) or not all(map(math.isfinite, found)):
+        raise RunError(f"The estimator must give a finite advantage for each reward, and gave {found} for {valid}")
+    limit = math.inf if clip is None else clip
+    remaining = (min(max(advantage, -limit), limit) for advantage in found)
+    return [0.0 if reward is None else next(remaining) for reward in rewards]

@@ -1,9 +1,13 @@
-"""The policy loss of each token. Every tensor is `[tokens]`."""
+"""The loss of each sampled token, before its weight. Every tensor is `[tokens]`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from skyrl_core.errors import RunError
+from skyrl_core.extensions import load_extension
 
 _MAX_LOG_RATIO = 20.0
 _MAX_KL = 10.0
@@ -18,6 +22,29 @@ class LossSettings:
     """None turns the importance correction off."""
     kl_coefficient: float = 0.0
     entropy_coefficient: float = 0.0
+    name: str = "regular"
+    dual_clip: float = 3.0
+    cispo_range: tuple[float, float] = (0.0, 4.0)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a loss is given. Only `logprobs` has a gradient."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    """The learner's at the start of the step, or the engine's, as `clip_reference` says."""
+    advantages: Tensor
+    episode_mean: Callable[[Tensor], Tensor]
+    """Gives each token the mean over its whole episode, without a gradient, however the batch is laid out."""
+
+    @property
+    def ratio(self) -> Tensor:
+        return _exp(self.logprobs - self.old_logprobs)
+
+
+Loss = Callable[[Tokens, LossSettings], Tensor | tuple[Tensor, Tensor]]
+"""Each token's loss, and optionally whether it was clipped."""
 
 
 @dataclass(frozen=True)
@@ -27,26 +54,86 @@ class TokenLoss:
     importance: Tensor
 
 
-def _ratio(logprobs: Tensor, reference: Tensor) -> Tensor:
-    return (logprobs - reference).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+def _exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
 
 
-def clipped_loss(
-    logprobs: Tensor, start_logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, settings: LossSettings
-) -> TokenLoss:
-    """`start_logprobs` are the learner's at the start of the step, without a gradient."""
-    against_sampler = settings.clip_reference == "sampler"
-    ratio = _ratio(logprobs, sampler_logprobs if against_sampler else start_logprobs)
+def _pessimistic(ratio: Tensor, advantages: Tensor, settings: LossSettings) -> tuple[Tensor, Tensor]:
     plain = ratio * advantages
     limited = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantages
     clipped = limited < plain
+    return -torch.where(clipped, limited, plain), clipped
+
+
+def regular(tokens: Tokens, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    return _pessimistic(tokens.ratio, tokens.advantages, settings)
+
+
+def dual_clip(tokens: Tokens, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    loss, clipped = regular(tokens, settings)
+    capped = (tokens.advantages < 0) & (tokens.ratio > settings.dual_clip)
+    return torch.where(capped, -settings.dual_clip * tokens.advantages, loss), clipped | capped
+
+
+def gspo(tokens: Tokens, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """The ratio has the episode's value, and the token's gradient."""
+    own = tokens.logprobs - tokens.logprobs.detach()
+    ratio = _exp(tokens.episode_mean(tokens.logprobs - tokens.old_logprobs) + own)
+    return _pessimistic(ratio, tokens.advantages, settings)
+
+
+def cispo(tokens: Tokens, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    ratio = tokens.ratio.detach()
+    weight = ratio.clamp(*settings.cispo_range)
+    return -weight * tokens.advantages * tokens.logprobs, weight != ratio
+
+
+def importance_sampling(tokens: Tokens, settings: LossSettings) -> Tensor:
+    return -tokens.ratio * tokens.advantages
+
+
+def cross_entropy(tokens: Tokens, settings: LossSettings) -> Tensor:
+    """For supervised tokens, whose advantage is their weight."""
+    return -tokens.logprobs * tokens.advantages
+
+
+_LOSSES: dict[str, Loss] = {
+    loss.__name__: loss for loss in (regular, dual_clip, gspo, cispo, importance_sampling, cross_entropy)
+}
+
+
+def find_loss(name: str) -> Loss:
+    return _LOSSES.get(name) or load_extension("trainer.algorithm.policy_loss_type", name)
+
+
+def policy_loss(
+    logprobs: Tensor,
+    start_logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    advantages: Tensor,
+    episode_mean: Callable[[Tensor], Tensor],
+    settings: LossSettings,
+) -> TokenLoss:
+    """`start_logprobs` are the learner's at the start of the step, without a gradient."""
+    against_sampler = settings.clip_reference == "sampler"
+    tokens = Tokens(logprobs, sampler_logprobs if against_sampler else start_logprobs, advantages, episode_mean)
+    found = find_loss(settings.name)(tokens, settings)
+    loss, clipped = found if isinstance(found, tuple) else (found, torch.zeros_like(logprobs))
+    if getattr(loss, "shape", None) != logprobs.shape:  # a mean would broadcast, and train on something else
+        raise RunError(f"The loss {settings.name} must give a tensor with one number for each token")
     if against_sampler or settings.importance_cap is None:
         importance = torch.ones_like(start_logprobs)
     else:
-        importance = _ratio(start_logprobs, sampler_logprobs).clamp(max=settings.importance_cap)
-    return TokenLoss(-torch.where(clipped, limited, plain) * importance, clipped, importance)
+        importance = _exp(start_logprobs - sampler_logprobs).clamp(max=settings.importance_cap)
+    return TokenLoss(loss * importance, clipped, importance)
 
 
-def k3_divergence(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    difference = (reference_logprobs - logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
-    return (difference.expm1() - difference).clamp(max=_MAX_KL)
+def divergence(estimator: str, logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """Schulman's estimates of the KL divergence from the reference: `k1`, `k2` or `k3`."""
+    d = (logprobs - reference_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return {"k1": d, "k2": d**2 / 2, "k3": (-d).expm1() + d}[estimator].clamp(-_MAX_KL, _MAX_KL)
+
+
+def value_loss(values: Tensor, start_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    limited = values if clip is None else start_values + (values - start_values).clamp(-clip, clip)
+    return torch.maximum((values - returns) ** 2, (limited - returns) ** 2) / 2

@@ -15,7 +15,7 @@ from skyrl_core.config.resolved import dump_resolved
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
 from skyrl_core.files import write_atomically
-from skyrl_core.training.layout import is_loopback, local_engine_gpus, nodes_needed, smallest_node
+from skyrl_core.training.layout import is_loopback, local_engine_gpus, nodes_needed, reward_model_gpus, smallest_node
 
 
 class Job[P: (Slurm, Kubernetes)](BaseModel):
@@ -95,9 +95,10 @@ def _size(config: Config, gpus_per_node: int | None, asked: int | None) -> tuple
             f"one node, and the cluster's gpus_per_node is {size}."
         )
     ranks, serving = config.learner_ranks, 0 if placement.colocate_all else local_engine_gpus(config)
+    serving += reward_model_gpus(config)
     if gpus_per_node is None and asked == 1 and placement.policy_num_nodes == 1:
         size = ranks + serving  # the profile does not say, so the node is taken to be that large
-    if size == asked == ranks == serving == 1:
+    if size == asked == ranks == serving == 1 and not reward_model_gpus(config):
         return 1, 1  # the two share it
     nodes = nodes_needed(config, size)
     if asked not in (None, nodes):

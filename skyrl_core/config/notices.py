@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from skyrl_core.config import libraries
+from skyrl_core.config.algorithm import LOSSES, WHITENED, WITHOUT_BASELINE
 from skyrl_core.config.base import is_under, leaves
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import ENGINE, HARBOR, OWN_AGENTS, for_both_models, suggestion, under
@@ -25,7 +26,6 @@ NEVER_ACT = {
         "trainer", "gradient_checkpointing_use_reentrant flash_attn"
     ),
     "the feature that it tunes is off": [
-        *under(_ALGORITHM, "z_clip stale_clip"),
         *for_both_models("fsdp_config.ep_comm_backend"),
         *under("terminal_bench_config", "prm harbor.prm"),
     ],
@@ -49,6 +49,26 @@ _KEYS_OF_SHAPERS = {
     "thinking_length": "thinking_target_tokens thinking_sigma_tokens thinking_min_turns_ratio",
     "command_quality": "command_quality_min_turns",
 }
+_KEYS_OF_ESTIMATORS = {
+    ("grpo",): "algorithm.grpo_norm_by_std",
+    ("rloo_n",): "algorithm.rloo_n_min_group_size",
+    ("gae",): "critic algorithm.lambd algorithm.value_clip",
+    WITHOUT_BASELINE: "algorithm.gamma",
+    WHITENED: "algorithm.whitening_norm_by_std",
+}
+_KEYS_OF_LOSSES = {
+    ("regular", "dual_clip", "gspo"): "eps_clip_low eps_clip_high",
+    ("dual_clip",): "clip_ratio_c",
+    ("cispo",): "cispo_min_ratio cispo_max_ratio",
+}
+HARBOR_ENVIRONMENT = Config().environment_class
+PROMPT_ENVIRONMENTS = ("environments.prompts.environment:Prompts", "environments.gsm8k.environment:Gsm8k")
+# What the rollout workers and gateways read of Harbor's section, whatever the environment.
+_OF_EVERY_ENVIRONMENT = (
+    "n_concurrent_trials extra_body response_prefix enable_error_classification passthrough_exceptions mask_exceptions "
+    "zero_exceptions default_error_treatment max_retries min_wait_sec max_wait_sec wait_multiplier exclude_exceptions "
+    "include_exceptions"
+)
 Idle = Iterator[tuple[str, list[str]]]
 
 
@@ -66,8 +86,8 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
         if key not in defaults or value != defaults[key] or any(is_under(other, key) for other in written)
     ]
     found: dict[str, list[str]] = {}
-    rules = [*NEVER_ACT.items(), *_in_training(config, validates), *_in_engines(config, on_cpu), *_in_trials(config)]
-    for reason, prefixes in [*rules, *_in_publishing(config)]:
+    rules = [*NEVER_ACT.items(), *_in_algorithm(config), *_in_rewards(config), *_in_training(config, validates)]
+    for reason, prefixes in [*rules, *_in_engines(config, on_cpu), *_in_trials(config), *_in_publishing(config)]:
         for key in [key for key in unexplained if any(is_under(key, prefix) for prefix in prefixes)]:
             found.setdefault(reason, []).append(key)
             unexplained.remove(key)
@@ -76,17 +96,61 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
     return found
 
 
+def _in_algorithm(config: Config) -> Idle:
+    trainer, algorithm = config.trainer, config.trainer.algorithm
+    for names, keys in _KEYS_OF_ESTIMATORS.items():
+        if algorithm.advantage_estimator not in names:
+            yield f"the estimator is not {' or '.join(names)}", under("trainer", keys)
+    for names, keys in _KEYS_OF_LOSSES.items():
+        if algorithm.policy_loss_type in LOSSES and algorithm.policy_loss_type not in names:
+            yield f"the loss is not {' or '.join(names)}", under(_ALGORITHM, keys)
+    for name in ("dynamic_filtering", "z_clip", "stale_clip"):
+        if not getattr(algorithm, name).enabled:
+            yield f"{name} is off", _but("enabled", f"{_ALGORITHM}.{name}")
+    if not config.max_staleness:
+        yield "no group is ever stale", [f"{_ALGORITHM}.stale_clip"]
+    if not algorithm.kl_in_reward:
+        yield "there is no KL in the reward", under(_ALGORITHM, "kl_estimator_type kl_ctrl")
+    elif algorithm.kl_ctrl.type == "fixed":
+        yield "the KL's weight is fixed", _but("type", f"{_ALGORITHM}.kl_ctrl")
+    if not config.uses_lora:
+        yield "the LoRA rank is 0", _but("rank", "trainer.policy.model.lora")
+    elif config.uses_reference and not config.holds_reference:
+        yield "the reference is the policy without its adapter", ["trainer.ref.fsdp_config"]
+    for role in ("policy", "critic"):
+        if getattr(trainer, role).optimizer_config.optimizer == "SGD":
+            yield "SGD has no betas", [f"trainer.{role}.optimizer_config.adam_betas"]
+    if algorithm.has_token_advantages:
+        yield "an episode's advantage is known only once it has run", ["trainer.skip_zero_advantages"]
+
+
+def _but(switch: str, section: str) -> list[str]:
+    return [key for key in leaves(Config()) if is_under(key, section) and key != f"{section}.{switch}"]
+
+
+def _in_rewards(config: Config) -> Idle:
+    rewards = config.rewards
+    for name in ("function", "model"):
+        if not getattr(rewards, name).path:
+            yield f"there is no rewards.{name}.path", _but("path", f"rewards.{name}")
+    if not rewards.judge.model:
+        yield "there is no rewards.judge.model", _but("model", "rewards.judge")
+    elif not rewards.judge.rubric:
+        own = config.environment_class in (HARBOR_ENVIRONMENT, *PROMPT_ENVIRONMENTS)
+        yield "there is no rewards.judge.rubric", ["rewards.judge" if own else "rewards.judge.weight"]
+    if not rewards.overlong.buffer_tokens:
+        yield "the overlong buffer is 0", _but("buffer_tokens", "rewards.overlong")
+
+
 def _in_training(config: Config, validates: bool) -> Idle:
     trainer, algorithm = config.trainer, config.trainer.algorithm
-    if algorithm.advantage_estimator != "grpo":
-        yield "the estimator is not grpo", [f"{_ALGORITHM}.grpo_norm_by_std"]
-    if algorithm.advantage_estimator != "rloo_n":
-        yield "the estimator is not rloo_n", [f"{_ALGORITHM}.rloo_n_min_group_size"]
+    if config.updates_per_step == 1:
+        yield "with one update per batch, no value has moved yet", [f"{_ALGORITHM}.value_clip"]
     if algorithm.clip_reference == "sampler":
         yield "the ratio to the sampler already corrects stale data", under(_ALGORITHM, "use_tis tis_imp_ratio_cap")
     elif config.updates_per_step == 1:
         reason = "with one update per batch, the ratio to the learner is 1 and the clip is idle"
-        yield reason, under(_ALGORITHM, "eps_clip_low eps_clip_high")
+        yield reason, under(_ALGORITHM, " ".join(_KEYS_OF_LOSSES.values()))
     if not algorithm.use_tis:
         yield "use_tis is off", [f"{_ALGORITHM}.tis_imp_ratio_cap"]
     if not algorithm.use_entropy_loss:
@@ -96,7 +160,7 @@ def _in_training(config: Config, validates: bool) -> Idle:
     if not config.uses_reference:
         switch = "use_kl_loss" if algorithm.use_kl_loss else "kl_loss_coef"
         yield "there is no KL term, so no reference model", ["trainer.ref", f"{_ALGORITHM}.{switch}"]
-        if config.updates_per_step == 1 or algorithm.clip_reference == "sampler":
+        if (config.updates_per_step == 1 or algorithm.clip_reference == "sampler") and not config.uses_critic:
             yield "there is no pass without a gradient", ["trainer.micro_forward_batch_size_per_gpu"]
     if not trainer.use_sample_packing:
         yield "use_sample_packing is off", ["trainer.share_prefixes"]
@@ -147,6 +211,11 @@ def _in_engines(config: Config, on_cpu: bool) -> Idle:
 
 def _in_trials(config: Config) -> Idle:
     harbor = config.terminal_bench_config.harbor
+    if config.environment_class == HARBOR_ENVIRONMENT:
+        yield "Harbor tasks have no columns", ["data.prompts"]
+    elif config.environment_class in PROMPT_ENVIRONMENTS:
+        of_trials = [name for name in type(harbor).model_fields if name not in _OF_EVERY_ENVIRONMENT.split()]
+        yield "the environment runs no Harbor trials", [*under(HARBOR, " ".join(of_trials)), "data.generated_tasks"]
     if harbor.name != "terminus-2":
         costs = under("terminal_bench_config.model_info", "input_cost_per_token output_cost_per_token")
         yield "only terminus-2 reads it", under(HARBOR, _TERMINUS_ONLY) + costs

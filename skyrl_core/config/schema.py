@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt, PrivateAttr
 from skyrl_core.config.base import Section
 from skyrl_core.config.generator import Generator
 from skyrl_core.config.plan import Plan
+from skyrl_core.config.rewards import Rewards
 from skyrl_core.config.terminal_bench import TerminalBench
 from skyrl_core.config.trainer import Trainer
 
@@ -21,12 +22,26 @@ class GeneratedTasks(Section):
     """Held-out tasks to generate with them, where `val_data` is empty too."""
 
 
+class Prompts(Section):
+    prompt_column: str | None = None
+    """It holds text or chat messages; null for `prompt`, `question`, `problem` or `messages`."""
+    answer_column: str | None = None
+    """The ground truth; null for `answer`, `ground_truth` or `solution`."""
+    system_prompt: str | None = None
+    """Put before each prompt that has none."""
+    max_train_rows: PositiveInt | None = None
+    """Use only this many rows, from the start."""
+    max_val_rows: PositiveInt | None = None
+    """The same, for evaluation."""
+
+
 class Data(Section):
     train_data: list[str] = []
-    """Harbor tasks: folders of them, single ones, parquet files or their folders, and Hub datasets as `org/name`."""
+    """Files, folders, or Hub datasets as `org/name`: of [Harbor tasks](trials.md) or of [prompts](prompts.md)."""
     val_data: list[str] = []
     """The same, for evaluation."""
     generated_tasks: GeneratedTasks = GeneratedTasks()
+    prompts: Prompts = Prompts()
 
 
 class Fanout(Section):
@@ -54,6 +69,7 @@ class Config(Section):
     trainer: Trainer = Trainer()
     generator: Generator = Generator()
     data: Data = Data()
+    rewards: Rewards = Rewards()
     terminal_bench_config: TerminalBench = TerminalBench()
     check: Check = Check()
     plan: Plan = Plan()
@@ -77,13 +93,31 @@ class Config(Section):
 
     @property
     def episodes_at_deadline(self) -> int:
-        algorithm, wanted = self.trainer.algorithm, self.trainer.fully_async.group_deadline_min_episodes
-        needed = algorithm.rloo_n_min_group_size if algorithm.advantage_estimator == "rloo_n" else 2
-        return max(wanted or -(-self.generator.n_samples_per_prompt // 2), needed)
+        wanted = self.trainer.fully_async.group_deadline_min_episodes
+        return max(wanted or -(-self.generator.n_samples_per_prompt // 2), self.trainer.algorithm.least_group_size)
 
     @property
     def uses_reference(self) -> bool:
-        return self.trainer.algorithm.use_kl_loss and self.trainer.algorithm.kl_loss_coef > 0
+        algorithm = self.trainer.algorithm
+        return (algorithm.use_kl_loss or algorithm.use_kl_in_reward) and algorithm.kl_loss_coef > 0
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.trainer.policy.model.lora.rank > 0
+
+    @property
+    def holds_reference(self) -> bool:
+        """With LoRA, the policy's own base model serves instead, unless another is named."""
+        same = self.trainer.ref.model.path in (None, self.trainer.policy.model.path)
+        return self.uses_reference and not (self.uses_lora and same)
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.trainer.algorithm.advantage_estimator == "gae"
+
+    @property
+    def overlong_limit(self) -> int:
+        return self.rewards.overlong.max_tokens or self.generator.sampling_params.max_generate_length
 
     @property
     def updates_per_step(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from skyrl_core.config import libraries
+from skyrl_core.config.algorithm import ESTIMATORS, LOSSES
 from skyrl_core.config.base import leaves
 from skyrl_core.config.generator import Generator
 from skyrl_core.config.schema import Config
@@ -30,9 +31,6 @@ def for_both_models(names: str) -> list[str]:
 # Ignoring any other value of these would train on something that the user did not ask for.
 SUPPORTED_VALUES: dict[str, list[Any]] = {
     "trainer.strategy": ["fsdp2"],
-    "trainer.algorithm.advantage_estimator": ["grpo", "rloo_n"],
-    "trainer.algorithm.policy_loss_type": ["regular"],
-    "trainer.policy.optimizer_config.optimizer": ["AdamW"],
     "generator.backend": ["vllm"],
     "generator.sampling_params.min_p": [0],
     "generator.sampling_params.repetition_penalty": [1],
@@ -49,9 +47,6 @@ LACKING = {
         "generator.inference_engine_expert_parallel_size",
     ],
     "pooled sandboxes": under(HARBOR, "pool_size acquire_timeout env_cpu env_memory_gb env_disk_gb"),
-    "KL in the reward": ["trainer.algorithm.use_kl_in_reward"],
-    "the z_clip and stale_clip guards": under("trainer.algorithm", "z_clip.enabled stale_clip.enabled"),
-    "further optimiser arguments": ["trainer.policy.optimizer_config.optimizer_kwargs"],
     "a reference model on GPUs of its own": ["trainer.placement.colocate_policy_ref"],
 }
 
@@ -60,6 +55,8 @@ _ENGINE_KEYS_ELSEWHERE = {name: f"generator.{name}" for name in Generator.model_
     "model": "trainer.policy.model.path",
     "tokenizer": "trainer.policy.model.path",
     "seed": "trainer.seed",
+    "enable_lora": "trainer.policy.model.lora.rank",
+    "max_lora_rank": "trainer.policy.model.lora.rank",
     "dtype": "generator.model_dtype",
     "tensor_parallel_size": "generator.inference_engine_tensor_parallel_size",
     "data_parallel_size": "generator.num_inference_engines",
@@ -86,7 +83,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def problems(config: Config) -> list[str]:
     harbor = config.terminal_bench_config.harbor
-    return [*unsupported(config), *_training(config), *_engines(config), *_rope(config), *_trials(harbor)]
+    training = [*_training(config), *_algorithm(config), *_rewards(config)]
+    return [*unsupported(config), *training, *_engines(config), *_rope(config), *_trials(harbor)]
 
 
 def rope_scaling(config: Config) -> RopeScaling:
@@ -107,13 +105,13 @@ def unsupported(config: Config) -> Iterator[str]:
 
 
 def _training(config: Config) -> Iterator[str]:
-    trainer, algorithm, samples = config.trainer, config.trainer.algorithm, config.generator.n_samples_per_prompt
+    trainer = config.trainer
     if trainer.train_batch_size % (trainer.policy_mini_batch_size or 1):
         yield (
             f"trainer.policy_mini_batch_size={trainer.policy_mini_batch_size} must divide "
             f"trainer.train_batch_size={trainer.train_batch_size}"
         )
-    for name in ("policy", "ref") if config.uses_reference else ("policy",):
+    for name in ("policy", "ref") if config.holds_reference else ("policy",):
         shards = getattr(trainer, name).fsdp_config.fsdp_size
         # As in the recipes' own stack, a size above the number of ranks means all of them.
         if shards != -1 and (shards < 1 or config.learner_ranks % min(shards, config.learner_ranks)):
@@ -125,12 +123,40 @@ def _training(config: Config) -> Iterator[str]:
         yield f"trainer.policy.sequence_parallel_size={sharing} needs trainer.use_sample_packing=true"
     if trainer.resume_mode == "from_path" and not trainer.resume_path:
         yield "trainer.resume_mode=from_path needs trainer.resume_path"
-    rloo = algorithm.advantage_estimator == "rloo_n"
-    if samples < (algorithm.rloo_n_min_group_size if rloo else 2):
-        least = f"trainer.algorithm.rloo_n_min_group_size={algorithm.rloo_n_min_group_size}" if rloo else "2"
-        yield f"generator.n_samples_per_prompt={samples} is below {least}, so every advantage would be zero"
     if config.generator.sampling_params.top_k == 1:
         yield "generator.sampling_params.top_k=1 leaves the policy no choice, so every gradient would be zero"
+
+
+def _algorithm(config: Config) -> Iterator[str]:
+    algorithm, samples = config.trainer.algorithm, config.generator.n_samples_per_prompt
+    for key, known in (("advantage_estimator", ESTIMATORS), ("policy_loss_type", LOSSES)):
+        if (name := getattr(algorithm, key)) not in known and ":" not in name:
+            choices = f"use one of {', '.join(known)}, or module:function.{suggestion(name, known)}"
+            yield f"trainer.algorithm.{key}={name} is unknown; {choices}"
+    if samples < (least := algorithm.least_group_size):
+        key = "trainer.algorithm.rloo_n_min_group_size=" * (algorithm.advantage_estimator == "rloo_n")
+        yield f"generator.n_samples_per_prompt={samples} is below {key}{least}, so every advantage would be zero"
+    if algorithm.use_kl_loss and algorithm.use_kl_in_reward:
+        yield "trainer.algorithm.use_kl_in_reward needs use_kl_loss=false, or the KL would count twice"
+    episodes = config.trainer.train_batch_size * samples
+    if algorithm.kl_in_reward and algorithm.kl_ctrl.type == "adaptive" and 5 * algorithm.kl_ctrl.horizon <= episodes:
+        yield f"trainer.algorithm.kl_ctrl.horizon must exceed a fifth of a step's {episodes} episodes"
+    if algorithm.dynamic_filtering.low >= algorithm.dynamic_filtering.high:
+        yield "trainer.algorithm.dynamic_filtering.low must be below high, or every group would be filtered"
+    for role in ("policy", "critic"):
+        given = getattr(config.trainer, role).optimizer_config.optimizer_kwargs
+        for name in sorted(given.keys() & {"params", "lr", "betas", "weight_decay"}):
+            yield f"trainer.{role}.optimizer_config.optimizer_kwargs.{name} is set by the run, from optimizer_config"
+
+
+def _rewards(config: Config) -> Iterator[str]:
+    rewards = config.rewards
+    if rewards.judge.rubric and not rewards.judge.model:
+        yield "rewards.judge.rubric needs rewards.judge.model"
+    if not (rewards.verifier_weight or rewards.has_other_sources):
+        yield "rewards.verifier_weight=0 needs another source: rewards.function, rewards.model or rewards.judge"
+    if rewards.overlong.buffer_tokens > config.overlong_limit:
+        yield f"rewards.overlong.buffer_tokens exceeds the limit of {config.overlong_limit} tokens that it precedes"
 
 
 def _engines(config: Config) -> Iterator[str]:
@@ -151,6 +177,8 @@ def _engines(config: Config) -> Iterator[str]:
             )
         if config.trainer.placement.colocate_all:
             yield "generator.run_engines_locally=false needs trainer.placement.colocate_all=false"
+        if config.uses_lora:
+            yield "trainer.policy.model.lora needs generator.run_engines_locally=true"
 
 
 def _rope(config: Config) -> Iterator[str]:

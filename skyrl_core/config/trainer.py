@@ -4,57 +4,31 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from skyrl_core.config.algorithm import Algorithm
 from skyrl_core.config.base import Fraction, LogLevel, Section
 from skyrl_core.config.terminal_bench import AbsolutePath
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Guard(Section):
-    enabled: bool = False
-    warmup_steps: NonNegativeInt = 0
-
-
-class Algorithm(Section):
-    advantage_estimator: str = "grpo"
-    """How rewards become advantages."""
-    grpo_norm_by_std: bool = True
-    """`grpo` divides by the group's standard deviation."""
-    rloo_n_min_group_size: Annotated[int, Field(ge=2)] = 4
-    """Under `rloo_n`, a group with fewer unmasked episodes gets zero advantages."""
-    rloo_n_filter_zero_reward_groups: bool = True
-    policy_loss_type: str = "regular"
-    """The clipped loss."""
-    loss_reduction: Literal[
-        "token_mean", "sequence_mean", "seq_mean_token_sum_norm", "seq_mean_token_sum_norm_global"
-    ] = "token_mean"
-    """How token losses are weighted over the whole batch."""
-    eps_clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The ratio is clipped below at 1 minus this."""
-    eps_clip_high: NonNegativeFloat = 0.2
-    """The ratio is clipped above at 1 plus this."""
-    clip_reference: Literal["learner", "sampler"] = "learner"
-    """Whose logprob the ratio is taken against: the learner's at the start of the step, or the engine's."""
-    use_tis: bool = True
-    """With the learner as reference, weight each token by its truncated importance ratio to the engine."""
-    tis_imp_ratio_cap: PositiveFloat = 2.0
-    """Where that ratio is truncated."""
-    use_kl_loss: bool = True
-    """Add the k3 estimate of the KL divergence from the reference model, as a mean over episodes."""
-    kl_loss_coef: NonNegativeFloat = 0.001
-    """Its weight. At 0, no reference model is built."""
-    use_entropy_loss: bool = False
-    """Subtract the mean entropy of the trained tokens."""
-    entropy_loss_coef: NonNegativeFloat = 0.01
-    """Its weight."""
-    use_kl_in_reward: bool = False
-    z_clip: Guard = Guard()
-    stale_clip: Guard = Guard()
-
-
 class Model(Section):
     path: str | None = None
-    """A Hugging Face model id, or a folder in that format. For the reference, null means the policy's."""
+    """A Hugging Face model id, or a folder in that format. For the reference or critic, null means the policy's."""
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=0, le=512)] = 0
+    """Above 0, train only a LoRA adapter of this rank."""
+    alpha: PositiveFloat = 16
+    """The adapter's output is scaled by `alpha` / `rank`."""
+    target_modules: str | list[str] = "all-linear"
+    """The last names of the linear layers to adapt, such as `q_proj`; `all-linear` for all but the head."""
+    export: Literal["merged", "adapter"] = "merged"
+    """Export a whole model, or only the adapter in PEFT's format."""
+
+
+class PolicyModel(Model):
+    lora: Lora = Lora()
 
 
 class Optimizer(Section):
@@ -64,12 +38,14 @@ class Optimizer(Section):
     """Step t of these trains at t / `num_warmup_steps` of the peak."""
     scheduler: Literal["constant_with_warmup", "constant", "linear", "cosine"] = "constant_with_warmup"
     """After the warm-up the rate stays, or falls so that it would be 0 one step past the last."""
-    optimizer: str = "AdamW"
+    optimizer: Literal["AdamW", "Adam", "NAdam", "RAdam", "SGD", "Muon"] = "AdamW"
+    """From `torch.optim`. Muon takes the layers' matrices, and leaves the rest to AdamW."""
     optimizer_kwargs: dict[str, Any] = {}
+    """Its further arguments, such as `momentum` or `eps`."""
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's decoupled weight decay."""
+    """As the optimiser defines it: decoupled for AdamW and Muon."""
     adam_betas: Annotated[list[Beta], Field(min_length=2, max_length=2)] = [0.9, 0.999]
-    """AdamW's decay rates."""
+    """The decay rates of Adam and its variants."""
     max_grad_norm: PositiveFloat = 1.0
     """The gradient's global norm is clipped to this."""
 
@@ -88,7 +64,7 @@ class Fsdp(Section):
 
 
 class Policy(Section):
-    model: Model = Model()
+    model: PolicyModel = PolicyModel()
     optimizer_config: Optimizer = Optimizer()
     sequence_parallel_size: PositiveInt = 1
     """This many ranks divide each micro-batch's tokens, for the reference too. It must divide the attention heads."""
@@ -100,6 +76,16 @@ class Reference(Section):
     model: Model = Model()
     fsdp_config: Fsdp = Fsdp()
     megatron_config: dict[str, Any] = {}
+
+
+class CriticOptimizer(Optimizer):
+    lr: NonNegativeFloat = 5e-6
+    """The peak learning rate."""
+
+
+class Critic(Section):
+    model: Model = Model()
+    optimizer_config: CriticOptimizer = CriticOptimizer()
 
 
 class Placement(Section):
@@ -171,6 +157,7 @@ class Trainer(Section):
     algorithm: Algorithm = Algorithm()
     policy: Policy = Policy()
     ref: Reference = Reference()
+    critic: Critic = Critic()
     placement: Placement = Placement()
     fully_async: FullyAsync = FullyAsync()
     timeouts: Timeouts = Timeouts()

@@ -46,6 +46,20 @@ class ChatLog:
         self._answers.setdefault(request.digest(), []).append(len(self._said))
         self._said.append(_Said(parent, [_plain(each) for each in messages[start:]], reply, branch, len(branch) - 1))
 
+    @property
+    def was_cut(self) -> bool:
+        """Whether the last reply met the length limit."""
+        return any(said.branch[said.turn].reply.finish_reason == "length" for said in self._said[-1:])
+
+    def conversation(self) -> list[dict[str, str]]:
+        """The chat that ends with the last reply."""
+        messages: list[dict[str, str]] = []
+        index = len(self._said) - 1 if self._said else None
+        while index is not None:
+            said = self._said[index]
+            messages[:0], index = [*said.messages, {"role": "assistant", "content": said.reply}], said.parent
+        return messages
+
     def transcript(self) -> list[TurnTranscript]:
         """Decodes every token once, so call it off the event loop."""
         turns: list[TurnTranscript] = []

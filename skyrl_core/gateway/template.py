@@ -18,10 +18,12 @@ class ChatTemplate:
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
-    def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        """The prompt for the next reply."""
+    def render(self, messages: Sequence[Message], options: Mapping[str, Any], *, for_a_reply: bool = True) -> str:
         return self._tokenizer.apply_chat_template(
-            [self._as_text(message) for message in messages], add_generation_prompt=True, tokenize=False, **options
+            [self._as_text(message) for message in messages],
+            add_generation_prompt=for_a_reply,
+            tokenize=False,
+            **options,
         )
 
     def encode(self, text: str) -> list[int]:

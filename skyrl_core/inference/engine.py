@@ -3,7 +3,8 @@
 import asyncio
 import os
 import uuid
-from dataclasses import asdict, dataclass, field
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,18 @@ class EngineSettings:
         }
 
 
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    version: int
+
+    def request(self) -> Any:
+        """vLLM keeps adapters, and their prefix caches, apart by name and id. It may read the folder again."""
+        from vllm.lora.request import LoRARequest
+
+        return LoRARequest(f"version-{self.version}", self.version + 1, str(self.folder))
+
+
 class Engine:
     def __init__(self, settings: EngineSettings, host: str = "127.0.0.1", log_file: Path | None = None) -> None:
         if log_file:
@@ -64,6 +77,8 @@ class Engine:
         self._settings = settings
         self._requests = 0
         self._in_transfer = False
+        self._adapter: Adapter | None = None
+        self._adapters_in_use: Counter[Adapter | None] = Counter()
 
     async def start(self, gpus: list[str] | None = None) -> None:
         """`gpus` are other actors' devices, which this engine is to share."""
@@ -107,16 +122,31 @@ class Engine:
 
         arguments = self._settings.sampling_arguments(sampling, max_tokens, seed, ignore_stop)
         parameters = SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY)
+        prompt, adapter = TokensPrompt(prompt_token_ids=prompt_ids), self._adapter
         self._requests += 1
+        self._adapters_in_use[adapter] += 1
         try:
-            stream = self._llm.generate(TokensPrompt(prompt_token_ids=prompt_ids), parameters, uuid.uuid4().hex)
+            stream = self._llm.generate(
+                prompt, parameters, uuid.uuid4().hex, lora_request=adapter and adapter.request()
+            )
             outputs = [output async for output in stream]
         except Exception as error:
             # Not vLLM's own class, which the caller would have to import.
             raise (ActorLostError if self._llm.errored else RuntimeError)(f"{type(error).__name__}: {error}") from None
         finally:
             self._requests -= 1
-        return _reply(outputs[-1].outputs[0], self._settings.records_kept_sets), self._requests
+            self._adapters_in_use -= Counter([adapter])
+        reply = _reply(outputs[-1].outputs[0], self._settings.records_kept_sets)
+        return replace(reply, versions=[adapter.version] * len(reply.versions)) if adapter else reply, self._requests
+
+    async def load_adapter(self, folder: Path, version: int) -> list[list[str]]:
+        """Returns the digests of what each tensor-parallel process would apply."""
+        return await self._llm.collective_rpc("load_adapter", args=(str(folder), version))
+
+    async def use_adapter(self, folder: Path, version: int) -> list[Path]:
+        """For requests from now on. Returns the folders that must stay."""
+        self._adapter = Adapter(folder, version)
+        return [adapter.folder for adapter in (self._adapter, *self._adapters_in_use) if adapter]
 
     async def pause(self) -> None:
         """Hold every request and drop the prefix cache. Running requests are recomputed under the next weights."""

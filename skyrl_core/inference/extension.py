@@ -4,9 +4,11 @@ import multiprocessing
 import os
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import skyrl_core.weight_sync.gloo  # noqa: F401  (registers the transport in the worker's process)
+from skyrl_core.inference.engine import Adapter
 from skyrl_core.weight_sync.alarm import Alarm
 from skyrl_core.weight_sync.digest import digest
 
@@ -69,3 +71,14 @@ class WorkerExtension:
     def digests(self, names: list[str]) -> list[str]:
         model = self.model_runner.get_model()
         return [digest(model.get_parameter(name)) for name in names]
+
+    def load_adapter(self, folder: str, version: int) -> list[str]:
+        """vLLM passes over weights whose name fits none of its layers, so only those that it matched are listed."""
+        request = Adapter(Path(folder), version).request()
+        self.model_runner.add_lora(request)
+        manager = self.model_runner.lora_manager._adapter_manager
+        adapter = manager.get_adapter(request.lora_int_id)
+        layers = filter(None, (manager._get_lora_layer_weights(adapter, name) for name in manager.modules))
+        parts = [part for layer in layers for part in (layer.lora_a, layer.lora_b)]
+        tensors = [tensor for part in parts for tensor in (part if isinstance(part, list) else [part])]
+        return sorted(digest(tensor) for tensor in tensors if tensor is not None)

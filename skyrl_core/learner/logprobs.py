@@ -35,26 +35,24 @@ class Scores(NamedTuple):
     whole_entropy: Tensor
 
 
+def gathering(model: Any) -> Callable[[Callable[[], Any]], Any]:
+    """FSDP gathers the head's weight, and reduces its gradient, only around a method that it knows."""
+    model.run_gathered = lambda work: work()
+    register_fsdp_forward_method(model, "run_gathered")
+    return model.run_gathered
+
+
 class Scorer:
     def __init__(self, model: Any, settings: HeadSettings) -> None:
         self.model, self._settings = model, settings
-        # FSDP gathers the head's weight, and reduces its gradient, only around a method that it knows.
-        model.run_gathered = lambda work: work()
-        register_fsdp_forward_method(model, "run_gathered")
+        self._gathered = gathering(model)
 
     def __call__(self, batch: PackedBatch, *, whole: bool) -> Scores:
         # The batch is no argument, because FSDP would round its tensors to the compute dtype.
-        return Scores(*self.model.run_gathered(partial(self._score, batch, whole)))
+        return Scores(*self._gathered(partial(self._score, batch, whole)))
 
     def _score(self, batch: PackedBatch, whole: bool) -> tuple[Tensor, ...]:
-        model, settings = self.model, self._settings
-        row: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        if batch.segments:
-            row |= {"position_ids": batch.position_ids, "segments": batch.segments}
-
-        def predicting(hidden: Tensor) -> Tensor:
-            return hidden.flatten(0, 1).index_select(0, batch.sources)
-
+        model, settings, row, predicting = self.model, self._settings, batch.model_inputs, batch.predicting
         head: Head
         if settings.plain:
             features = predicting(model.get_decoder()(**row).last_hidden_state)

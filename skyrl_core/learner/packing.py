@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, all_reduce
 
 from skyrl_core.learner.attention import Segments
 from skyrl_core.learner.prefix_tree import lay_out
@@ -26,13 +26,17 @@ class Sample:
     """An episode, ready to train."""
 
     branches: list[Branch]
-    advantage: float
+    advantage: float | Tensor
+    """One for all its targets, or one for each."""
     token_weight: float
     kl_weight: float = 0.0
     entropy_weight: float = 0.0
     start_logprobs: Tensor | None = None
     """The policy's at the start of the step, where an update has changed it since."""
     reference_logprobs: Tensor | None = None
+    start_values: Tensor | None = None
+    returns: Tensor | None = None
+    """The critic's values at the start of the step, and its targets."""
 
     @property
     def targets(self) -> int:
@@ -55,7 +59,28 @@ class PackedBatch:
     entropy_weights: Tensor
     start_logprobs: Tensor | None
     reference_logprobs: Tensor | None
+    start_values: Tensor | None
+    returns: Tensor | None
     target_numbers: Tensor  # among all the samples' targets
+    sample_numbers: Tensor
+    sample_sizes: list[int]  # each sample's targets, on whichever rank
+
+    @property
+    def model_inputs(self) -> dict[str, Any]:
+        row: dict[str, Any] = {"input_ids": self.input_ids, "use_cache": False}
+        return row | {"position_ids": self.position_ids, "segments": self.segments} if self.segments else row
+
+    def predicting(self, hidden: Tensor) -> Tensor:
+        """`[rows, tokens, size]` to `[targets, size]`."""
+        return hidden.flatten(0, 1).index_select(0, self.sources)
+
+    def episode_mean(self, numbers: Tensor, group: ProcessGroup | None = None) -> Tensor:
+        """A collective of the ranks that share the row."""
+        sums = numbers.new_zeros(len(self.sample_sizes), dtype=torch.float64)
+        sums.index_add_(0, self.sample_numbers, numbers.detach().double())
+        if group and self.sample_sizes:
+            all_reduce(sums, group=group)
+        return (sums / sums.new_tensor(self.sample_sizes))[self.sample_numbers].to(numbers.dtype)
 
     def stretch(self, index: int, count: int) -> "PackedBatch":
         """One of equal parts of the row, and the targets that it predicts."""
@@ -116,13 +141,16 @@ def pack(
     def floats(values: list[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=device)
 
-    def for_each_target(values: list[float]) -> Tensor:
-        return floats(values).repeat_interleave(integers([sample.targets for sample in samples]))
+    sizes = [sample.targets for sample in samples]
+
+    def for_each_target(values: Sequence[float | Tensor]) -> Tensor:
+        spread = (torch.as_tensor(v, dtype=torch.float32).expand(size) for v, size in zip(values, sizes, strict=True))
+        return torch.cat([torch.zeros(0), *spread]).to(device)
 
     def joined(scores: list[Tensor | None]) -> Tensor | None:
         known = [tensor for tensor in scores if tensor is not None]
         assert len(known) in (0, len(scores)), "every sample is scored, or none"
-        return torch.cat(known).to(device) if known else None
+        return torch.cat(known).to(device, torch.float32) if known else None
 
     batch = PackedBatch(
         input_ids=integers(row.tokens).view(rows, -1),
@@ -139,6 +167,10 @@ def pack(
         entropy_weights=for_each_target([sample.entropy_weight for sample in samples]),
         start_logprobs=joined([sample.start_logprobs for sample in samples]),
         reference_logprobs=joined([sample.reference_logprobs for sample in samples]),
+        start_values=joined([sample.start_values for sample in samples]),
+        returns=joined([sample.returns for sample in samples]),
         target_numbers=torch.arange(len(sources), device=device),
+        sample_numbers=integers([number for number, size in enumerate(sizes) for _ in range(size)]),
+        sample_sizes=sizes,
     )
     return batch.stretch(group.rank(), group.size()) if group else batch

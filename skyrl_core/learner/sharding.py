@@ -1,5 +1,6 @@
 """Loads a model as FSDP2 shards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,18 +26,29 @@ class ModelSettings:
 
 
 def sharded_model(
-    settings: ModelSettings, device: str, *, trained: bool, checkpointing: bool, packed: bool = True
+    settings: ModelSettings,
+    device: str,
+    *,
+    trained: bool,
+    checkpointing: bool,
+    packed: bool = True,
+    kind: Any = AutoModelForCausalLM,
+    prepare: Callable[[Any], None] = lambda _: None,
 ) -> PreTrainedModel:
-    """No rank holds a copy of its own: the files stay mapped, and one layer at a time is widened and sharded."""
+    """No rank holds a copy of its own: the files stay mapped, and one layer at a time is widened and sharded.
+
+    `prepare` may change the model first, alike on every rank.
+    """
     config = AutoConfig.from_pretrained(settings.folder)
     config.update(settings.config_overrides)
-    model = AutoModelForCausalLM.from_pretrained(
+    model = kind.from_pretrained(
         settings.folder,
         config=config,
         dtype=_stored_dtype(settings.folder),
         attn_implementation=PACKED_ATTENTION if packed else None,
     )
     model.requires_grad_(trained)
+    prepare(model)
     # The engine samples without dropout. Only the layers' own flag is set, since it gates checkpointing.
     model.eval()
     layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
@@ -46,17 +58,17 @@ def sharded_model(
             layer.training = True
 
     compute_dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    model.config.dtype = kept_dtype = torch.float32 if trained else compute_dtype
+    model.config.dtype = torch.float32 if trained else compute_dtype
     options: dict[str, Any] = {
         "mesh": _mesh(device, settings.shards),
         "mp_policy": MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32),
         "offload_policy": CPUOffloadPolicy(pin_memory=device == "cuda") if settings.cpu_offload else OffloadPolicy(),
     }
     for layer in layers:
-        _cast_unsharded(layer, kept_dtype)
+        _cast_unsharded(layer, compute_dtype)
         fully_shard(layer, reshard_after_forward=settings.reshard_after_forward, **options)
     # The embedding and the head both fall to the root's group, which keeps them one parameter where they are tied.
-    _cast_unsharded(model, kept_dtype)
+    _cast_unsharded(model, compute_dtype)
     fully_shard(model, **options)
     return model
 
@@ -70,11 +82,11 @@ def _stored_dtype(folder: str) -> torch.dtype:
     return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
 
 
-def _cast_unsharded(module: torch.nn.Module, dtype: torch.dtype) -> None:
+def _cast_unsharded(module: torch.nn.Module, frozen_dtype: torch.dtype) -> None:
     """Unlike `Module.to`, this leaves buffers such as the rotary frequencies in fp32."""
     for parameter in module.parameters():
         if not isinstance(parameter, DTensor):
-            parameter.data = parameter.data.to(dtype)
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype)
 
 
 def _mesh(device: str, shards: int) -> DeviceMesh:

@@ -1,36 +1,37 @@
-"""The policy's weights and AdamW's state as a distributed checkpoint, which loads on any number of ranks."""
+"""The trained weights and their optimisers' state as a distributed checkpoint, which loads on any number of ranks."""
 
 import json
 import threading
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from skyrl_core.files import checksum, write_atomically
+from skyrl_core.learner.optimizers import Trained
 
 
 class LearnerState:
     """Every method but `check` is a collective."""
 
-    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, timeout_sec: float) -> None:
-        self._model, self._optimizer = model, optimizer
+    def __init__(self, parts: Mapping[str, Trained], memory: dict[str, Any], timeout_sec: float) -> None:
+        """A part's name is the prefix of its keys. `memory` is plain data, the same on every rank."""
+        self._parts = parts
+        self._memories = {"learner": memory} | {f"{prefix}optimizer": part.memory for prefix, part in parts.items()}
         # Writing has collectives too, and they must not mingle with those of the next step.
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_sec))
         self._error: BaseException | None = None
 
     def _tensors(self) -> dict[str, Any]:
-        """torch's own helper takes a step to create missing moments, which would shift AdamW's bias correction."""
-        weights, moments = dict(self._model.named_parameters()), {}
-        for name, weight in weights.items():
-            moments[name] = state = self._optimizer.state[weight]
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
-                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
-        return {"model": {name: weight.detach() for name, weight in weights.items()}, "optimizer": moments}
+        state: dict[str, Any] = {"memories": json.dumps(self._memories)}
+        for prefix, part in self._parts.items():
+            state[f"{prefix}model"] = {name: weight.detach() for name, weight in part.weights.items()}
+            if moments := part.moments():
+                state[f"{prefix}optimizer"] = moments
+        return state
 
     def save(self, folder: Path) -> None:
         """Returns once the state is copied to host memory. `rank_N.json` appears when rank N's files are on disk."""
@@ -55,4 +56,10 @@ class LearnerState:
             raise RuntimeError(f"a checkpoint cannot be written, as with a full disk or quota: {causes[0]}")
 
     def load(self, folder: Path) -> None:
-        dcp.load(self._tensors(), checkpoint_id=folder, process_group=self._group)
+        saved = {key.rpartition(".")[0] for key in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata}
+        for prefix, part in self._parts.items():
+            part.reset({name for name in part.weights if f"{prefix}optimizer.{name}" in saved})
+        dcp.load(state := self._tensors(), checkpoint_id=folder, process_group=self._group)
+        for name, memory in json.loads(state["memories"]).items():
+            self._memories[name].clear()
+            self._memories[name].update(memory)

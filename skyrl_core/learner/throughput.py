@@ -18,15 +18,17 @@ class Meter:
         self._vocabulary, self._hidden = model.get_output_embeddings().weight.shape
         tables = {id(module.weight) for module in (model.get_input_embeddings(), model.get_output_embeddings())}
         active = getattr(config, "num_experts_per_tok", 1)
-        # Experts are stacked along the first axis of one tensor.
+        # Experts are stacked along the first axis of one tensor. A frozen weight skips one product in three.
         self._parameters = sum(
-            weight.numel() * (active / len(weight) if ".experts." in name and weight.ndim == 3 else 1)
+            weight.numel()
+            * (1 if weight.requires_grad else 2 / 3)
+            * (active / len(weight) if ".experts." in name and weight.ndim == 3 else 1)
             for name, weight in model.named_parameters()
             if id(weight) not in tables
         )
-        heads, window = getattr(config, "num_attention_heads", 0), getattr(config, "sliding_window", None)
-        self._attention_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        usual = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers * bool(heads)
+        heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
+        self._attention_width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        usual = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
         kinds = getattr(config, "layer_types", None) or usual
         self._layers_by_window = {2**62: kinds.count("full_attention"), window or 0: kinds.count("sliding_attention")}
         self._totals = torch.zeros(2, dtype=torch.float64, device=device)  # tokens and FLOP

@@ -12,7 +12,7 @@ from skyrl_core.publishing.run import Run
 logger = logging.getLogger(__name__)
 
 # Of an earlier model in the repository. transformers might load them in place of the new ones.
-_OLD_WEIGHTS = re.compile(r"model[^/]*\.safetensors(\.index\.json)?")
+_OLD_WEIGHTS = re.compile(r"(adapter_)?model[^/]*\.safetensors(\.index\.json)?|adapter_config\.json")
 
 
 def newest_export(run: Run) -> tuple[int, Path] | None:

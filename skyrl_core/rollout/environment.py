@@ -1,12 +1,12 @@
 """What an environment must offer. The config's `environment_class` names the class."""
 
-import pkgutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
+from skyrl_core.extensions import load_extension
 from skyrl_core.trajectory import Task
 
 Split = Literal["train", "val"]
@@ -33,6 +33,14 @@ class Failure:
         return cls(tuple(base.__name__ for base in type(error).__mro__), str(error), **fields)
 
 
+class EpisodeError(Exception):
+    """Ends an episode with this failure, and no reward."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
 @dataclass(frozen=True)
 class Outcome:
     reward: float | None
@@ -55,16 +63,13 @@ class Environment(Protocol):
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:
         """Plays one episode against the OpenAI endpoint at `api_base`. `name` is unique, and safe as a file name.
 
-        Many run at once on one event loop. An exception that escapes masks the episode.
+        Many run at once on one event loop. An exception that escapes masks the episode, unless it is an `EpisodeError`.
         """
         ...
 
 
 def environment_class(config: Config) -> type[Environment]:
-    try:
-        found = pkgutil.resolve_name(config.environment_class)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"environment_class={config.environment_class} cannot be loaded: {error}") from None
+    found = load_extension("environment_class", config.environment_class)
     if missing := [name for name in ("load_tasks", "run") if not callable(getattr(found, name, None))]:
         raise UserError(f"environment_class={config.environment_class} has no {' or '.join(missing)} method")
     return found

@@ -3,16 +3,17 @@
 import math
 from dataclasses import replace
 
+from skyrl_core.algorithms.rewards import as_reward
 from skyrl_core.config.terminal_bench import Harbor
 from skyrl_core.rollout.environment import Failure, Outcome
-from skyrl_core.trajectory import GROUP_DEADLINE, Branch, Episode, Treatment
+from skyrl_core.trajectory import GROUP_DEADLINE, NON_FINITE_REWARD, Branch, Episode, Treatment
 
 # A timeout is ours if syncs or lost engines held the attempt for more than this share of its limit.
 _MOST_HELD_SHARE = 0.1
 
 
 def judge(outcome: Outcome, branches: list[Branch], rules: Harbor, *, gateway_fault: bool, held_sec: float) -> Episode:
-    failure, reward = outcome.failure, outcome.reward
+    failure, reward = outcome.failure, None if outcome.reward is None else as_reward(outcome.reward)
     error = failure.lineage[0] if failure else None
     if failure:
         treatment = _treatment(failure, rules, gateway_fault, held_sec)
@@ -26,8 +27,8 @@ def judge(outcome: Outcome, branches: list[Branch], rules: Harbor, *, gateway_fa
     if treatment == "mask":
         return Episode(branches, None, "mask", error)
     if reward is None or not math.isfinite(reward):
-        return Episode(branches, None, "mask", error or ("NoReward" if reward is None else "NonFiniteReward"))
-    return Episode(branches, float(reward), "passthrough", error)
+        return Episode(branches, None, "mask", error or ("NoReward" if reward is None else NON_FINITE_REWARD))
+    return Episode(branches, reward, "passthrough", error)
 
 
 def timed_out_while_held(failure: Failure, held_sec: float) -> bool:

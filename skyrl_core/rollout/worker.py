@@ -15,10 +15,11 @@ from skyrl_core.gateway.gateway import Attempt, Budget, Gateway, Generate, Reque
 from skyrl_core.gateway.router import Router
 from skyrl_core.gateway.server import GatewayServer, PolicyServer
 from skyrl_core.gateway.template import ChatTemplate
-from skyrl_core.rollout.environment import Failure, Outcome, environment_class
+from skyrl_core.rollout.environment import EpisodeError, Failure, Outcome, environment_class
 from skyrl_core.rollout.leftovers import Leftovers
 from skyrl_core.rollout.phases import Activity, EpisodeClock, current_clock
 from skyrl_core.rollout.retries import retry_wait
+from skyrl_core.rollout.rewarding import Rewarder
 from skyrl_core.rollout.spool import write_group
 from skyrl_core.rollout.transcribing import Played, Transcriber
 from skyrl_core.rollout.treatment import judge, judge_group, timed_out_while_held
@@ -74,6 +75,7 @@ class RolloutWorker:
         generator, bench, workers = config.generator, config.terminal_bench_config, config.rollout_workers
         self._rules, self._seed = bench.harbor, config.trainer.seed
         self._transcriber = Transcriber(config, run_dir)
+        self.rewards = Rewarder(config)
         self._deadline_sec, self._enough = config.trainer.fully_async.group_deadline_sec, config.episodes_at_deadline
         self._environment = environment_class(config)(config, run_dir)
         discard = getattr(self._environment, "discard", None)
@@ -155,7 +157,10 @@ class RolloutWorker:
             episode, failure = await self._attempt(request, member, attempt_name, seed)
             wait = retry_wait(failure, len(clock.retried), self._rules, jitter) if failure else None
             if failure is None or wait is None:
-                member.episode = episode
+                assert member.attempt
+                member.episode = await self.rewards.reward(
+                    episode, request.task, member.attempt.record.chat, member.details
+                )
                 return clock.enter(None)
             clock.retried += (failure.lineage[0],)
             clock.enter("retrying")
@@ -176,6 +181,8 @@ class RolloutWorker:
             with self._leftovers.open(request.task, name):
                 try:
                     outcome = await self._environment.run(request.task, name, self._server.api_base(attempt))
+                except EpisodeError as error:
+                    outcome = Outcome(None, error.failure)
                 except Exception as error:
                     logger.exception("The environment raised in %s", name)
                     outcome = Outcome(None, Failure.of(error, infrastructure=True))

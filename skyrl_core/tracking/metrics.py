@@ -12,6 +12,9 @@ def _scores(groups: Sequence[GroupSummary], prefix: str, mean_name: str) -> dict
     by_group = [[episode.reward for episode in group.episodes if episode.reward is not None] for group in groups]
     metrics: dict[str, float] = {f"{prefix}/masked_episodes": sum(episode.reward is None for episode in episodes)}
     metrics |= Counter(f"{prefix}/errors/{episode.error}" for episode in episodes if episode.error)
+    parts = [episode.sources for episode in episodes if episode.reward is not None]
+    for name in {name for part in parts for name in part}:
+        metrics[f"{prefix}/sources/{name}"] = fmean(part[name] for part in parts if name in part)
     if scored := [rewards for rewards in by_group if rewards]:
         metrics[f"{prefix}/{mean_name}"] = fmean(reward for rewards in scored for reward in rewards)
         metrics[f"{prefix}/avg_pass_at_{len(groups[0].episodes)}"] = fmean(max(rewards) > 0 for rewards in scored)
@@ -19,7 +22,14 @@ def _scores(groups: Sequence[GroupSummary], prefix: str, mean_name: str) -> dict
 
 
 def reward_metrics(groups: Sequence[GroupSummary]) -> dict[str, float]:
-    return _scores(groups, "reward", "avg_raw_reward")
+    metrics = _scores(groups, "reward", "avg_raw_reward")
+    if scores := [score for group in groups for score in scores_before_penalties(group)]:
+        metrics["reward/avg_before_penalties"] = fmean(scores)
+    return metrics
+
+
+def scores_before_penalties(group: GroupSummary) -> list[float]:
+    return [e.reward if e.score is None else e.score for e in group.episodes if e.reward is not None]
 
 
 def evaluation_metrics(groups: Sequence[GroupSummary]) -> dict[str, float]:
@@ -77,7 +87,7 @@ def generation_metrics(groups: Sequence[GroupSummary], step_sec: float) -> dict[
 
 def staleness_metrics(groups: Sequence[GroupSummary], version: int) -> dict[str, float]:
     staleness = [0 if group.oldest_version is None else version - group.oldest_version for group in groups]
-    return {"async/staleness_max": max(staleness), "async/staleness_mean": fmean(staleness)}
+    return {f"async/staleness_{name}": of(staleness) for name, of in (("min", min), ("mean", fmean), ("max", max))}
 
 
 def why_no_update(metrics: Mapping[str, float]) -> str:

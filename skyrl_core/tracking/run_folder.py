@@ -131,8 +131,7 @@ class RunFolder:
         shutil.copyfile(self.path / "config.yaml", f"{prefix}config.yaml")
         if self.earlier_status:
             (self.path / "summary.json").rename(f"{prefix}summary.json")
-        for path in self.spool.iterdir():
-            path.unlink()
+        self.empty_spool()
 
         def cut(name: str, keeps: Callable[[int, bytes], bool]) -> list[bytes]:
             lines = (self.path / name).read_bytes().splitlines(keepends=True)
@@ -150,6 +149,13 @@ class RunFolder:
         rows = cut("metrics.jsonl", lambda _, line: bool(own and _step_of(line) <= own.step))
         self.rows = {row["step"]: row for row in map(json.loads, rows)}
         self._last_row_offset = sum(map(len, rows[:-1]))
+
+    def empty_spool(self) -> None:
+        for path in self.spool.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
 
     def flush(self) -> None:
         """A checkpoint must not reach the disk before the lines that it counts."""

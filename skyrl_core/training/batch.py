@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import batched
 
-from skyrl_core.algorithms.advantages import grpo, rloo_n
+from skyrl_core.algorithms.advantages import find_estimator, group_advantages
 from skyrl_core.algorithms.reductions import token_weights
-from skyrl_core.config.trainer import Algorithm, Trainer
+from skyrl_core.algorithms.schedules import learning_rate_share
+from skyrl_core.config.algorithm import Algorithm
+from skyrl_core.config.trainer import Trainer
 from skyrl_core.trajectory import GroupSummary
 
 
@@ -23,6 +25,12 @@ class PlannedEpisode:
     branches: int = 1
 
 
+@dataclass(frozen=True)
+class Rates:
+    policy: float
+    critic: float = 0.0
+
+
 RankPlan = list[list[PlannedEpisode]]
 """A rank's micro-batches of one update."""
 
@@ -33,7 +41,7 @@ def plan_step(
     """Each rank's mini-batches. A mini-batch is whole groups, the oldest first, and has its own denominators."""
     algorithm, sharing, mini_batches = trainer.algorithm, trainer.policy.sequence_parallel_size, []
     regularised = algorithm.use_entropy_loss or (algorithm.use_kl_loss and algorithm.kl_loss_coef > 0)
-    every_episode_counts = regularised or not trainer.skip_zero_advantages
+    every_episode_counts = regularised or algorithm.has_token_advantages or not trainer.skip_zero_advantages
     for members in batched(groups, trainer.policy_mini_batch_size or len(groups)):
         episodes = weigh_episodes(members, algorithm, window)
         if not every_episode_counts:
@@ -48,6 +56,14 @@ def plan_step(
     return [list(plans) for plans in zip(*mini_batches, strict=True)]
 
 
+def scheduled_rates(trainer: Trainer, step: int, total_steps: int, policy_scale: float = 1.0) -> Rates:
+    policy, critic = (
+        given.lr * learning_rate_share(given.scheduler, step, given.num_warmup_steps, total_steps)
+        for given in (trainer.policy.optimizer_config, trainer.critic.optimizer_config)
+    )
+    return Rates(policy * policy_scale, critic)
+
+
 def _token_budget(trainer: Trainer, longest: int) -> int:
     tokens = trainer.micro_train_batch_size_per_gpu * longest
     return max(min(tokens, trainer.max_micro_batch_tokens or tokens), longest)
@@ -60,10 +76,12 @@ def longest_micro_batch(trainer: Trainer, window: int) -> list[int]:
 
 
 def _advantages(group: GroupSummary, algorithm: Algorithm) -> list[float]:
-    rewards = [episode.reward for episode in group.episodes]
-    if algorithm.advantage_estimator == "grpo":
-        return grpo(rewards, algorithm.grpo_norm_by_std)
-    return rloo_n(rewards, algorithm.rloo_n_min_group_size)
+    estimator = find_estimator(
+        algorithm.advantage_estimator,
+        norm_by_std=algorithm.grpo_norm_by_std,
+        min_group_size=algorithm.rloo_n_min_group_size,
+    )
+    return group_advantages([episode.reward for episode in group.episodes], estimator, algorithm.reward_clip)
 
 
 def has_signal(group: GroupSummary, algorithm: Algorithm) -> bool:
@@ -79,7 +97,9 @@ def weigh_episodes(groups: Sequence[GroupSummary], algorithm: Algorithm, context
             if episode.treatment != "mask":
                 unmasked.append((str(group.path), index, episode, advantage))
     tokens, advantages = [row[2].trained_tokens for row in unmasked], [row[3] for row in unmasked]
-    # Of the policy loss, the KL term and the entropy.
+    if algorithm.has_token_advantages:  # which are hardly ever 0
+        advantages = [1.0] * len(unmasked)
+    # Of the policy loss, the KL term, and the entropy and the critic's loss.
     reductions = (algorithm.loss_reduction, "sequence_mean", "token_mean")
     weights = [token_weights(reduction, tokens, advantages, context_window) for reduction in reductions]
     return [

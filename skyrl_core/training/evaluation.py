@@ -34,7 +34,7 @@ class Evaluation:
             await within(self._config, "startup_sec", "Start-up", self._fleet.start())
             self._progress.phase, self._progress.load = "evaluating", lambda: {"trials": self._fleet.workers.load}
             async with asyncio.TaskGroup() as tasks:
-                keepers = [tasks.create_task(pool.keep()) for pool in (self._fleet.engines, self._fleet.workers)]
+                keepers = [tasks.create_task(pool.keep()) for pool in self._fleet.pools]
                 groups = await Dispatcher(self._config, self._fleet).evaluate(self._tasks, step=0)
                 for keeper in keepers:
                     keeper.cancel()

@@ -14,8 +14,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from skyrl_core.config.schema import Config
 from skyrl_core.inference.engine import Engine, EngineSettings
 from skyrl_core.inference.remote import RemoteEngine
+from skyrl_core.inference.reward_model import RewardModel
 from skyrl_core.training.actors import Actors
-from skyrl_core.training.layout import Layout
+from skyrl_core.training.layout import Layout, reward_model_gpus
 from skyrl_core.training.model_source import ModelSource
 from skyrl_core.training.pool import Pool
 from skyrl_core.training.rank_actor import RankActor
@@ -28,6 +29,9 @@ _UNLIMITED_CALLS = 1_000_000
 # A bundle must hold something. Actors reserve no whole CPUs, so that a laptop can run more of them than it has cores.
 _TOKEN_CPU = 0.001
 _CLOSE_SEC = 15
+_VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# Long replies keep older versions alive. Requests for one more wait until one of those ends.
+_ADAPTERS_AT_ONCE = 4
 _PASSED_TO_VLLM = {
     "gpu_memory_utilization",
     "max_num_seqs",
@@ -56,13 +60,16 @@ class Fleet(Actors):
         self.ranks: list[Any] = []
         self.engines = Pool(config, self, self._spawn_engine, self._start_engine, self._tell_workers)
         self.workers = Pool(config, self, self._spawn_worker, self._start_worker, self._tell_workers)
+        self.reward_models = Pool(config, self, self._spawn_reward_model, self._start_reward_model, self._tell_workers)
+        self.pools = [self.engines, self.workers, self.reward_models]
+        self._reward_place: Any = "SPREAD"
         self._synced: Sequence[Any] = []
         self._held = False
         self._messages = count()
 
     async def start(self) -> None:
         await self._place()
-        await asyncio.gather(self._load_models(), self.workers.start())
+        await asyncio.gather(self._load_models(), self.workers.start(), self.reward_models.start())
 
     @property
     def newcomers(self) -> list[Any]:
@@ -81,7 +88,7 @@ class Fleet(Actors):
         """Without waiting, since a worker may hang. The number orders messages that overtake each other."""
         engines = [engine if engine in self._synced or not self.ranks else None for engine in self.engines.by_place]
         for worker in self.workers.ready:
-            worker.set_engines.remote(next(self._messages), engines, self._held)
+            worker.set_engines.remote(next(self._messages), engines, self._held, *self.reward_models.ready)
 
     async def watch_ranks(self) -> None:
         """Ends, by raising, when one has died. It has no deadline: a rank answers only between its other calls."""
@@ -121,6 +128,9 @@ class Fleet(Actors):
         elif generator.run_engines_locally:
             bundles = [_bundle(gpus * layout.engine_size)] * generator.num_inference_engines
             self._engine_places = await self._reserve(bundles, "SPREAD")  # a bundle never spans nodes
+        if reward_model_gpus(config) and gpus:
+            (self._reward_place,) = await self._reserve([_bundle(1)], "PACK")
+        self.reward_models.spawn(int(bool(self._model.reward_folder)))
         self.engines.spawn(generator.num_inference_engines)
         self.workers.spawn(config.rollout_workers)
 
@@ -161,6 +171,14 @@ class Fleet(Actors):
         gpus = self._shared_gpus[index * self.layout.engine_size :][: self.layout.engine_size]
         await self.call(engine, "start", *[gpus] * bool(gpus))
 
+    def _spawn_reward_model(self, index: int) -> Any:
+        gpus = reward_model_gpus(self._config) * (self.layout.device == "cuda")
+        options = {"scheduling_strategy": self._reward_place, "num_gpus": gpus, "max_concurrency": _UNLIMITED_CALLS}
+        return self.spawn(RewardModel, "reward-model", 1, (self._config.rewards.model,), options)
+
+    async def _start_reward_model(self, index: int, actor: Any) -> None:
+        await self.call(actor, "start", self._model.reward_folder)
+
     def _spawn_worker(self, index: int) -> Any:
         node = self._worker_nodes.get(index)  # where its predecessor's containers are
         place = NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD"
@@ -182,6 +200,9 @@ def _bundle(gpus: int) -> dict[str, float]:
 def engine_settings(config: Config, model: ModelSource, layout: Layout) -> EngineSettings:
     generator = config.generator
     arguments = generator.model_dump(include=_PASSED_TO_VLLM) | (generator.engine_init_kwargs.model_extra or {})
+    if rank := config.trainer.policy.model.lora.rank:
+        most = next(size for size in _VLLM_LORA_RANKS if size >= rank)
+        arguments = {"enable_lora": True, "max_lora_rank": most, "max_loras": _ADAPTERS_AT_ONCE} | arguments
     return EngineSettings(
         model_dir=model.folder,
         device=layout.device,

@@ -23,6 +23,7 @@ from skyrl_core.tracking.run_folder import RunFolder, Status
 from skyrl_core.tracking.trackers import tracking
 from skyrl_core.training.layout import Layout, is_loopback, plan_layout
 from skyrl_core.training.model_source import ModelSource, find_model, has_plain_head, packs
+from skyrl_core.training.named_code import check_named_code
 from skyrl_core.training.ray_cluster import cluster_nodes, ray_cluster
 from skyrl_core.training.resume import checkpoint_needs, find_start, is_finished
 from skyrl_core.trajectory import Task
@@ -42,6 +43,7 @@ class _Work(Protocol):
 def load_tasks(config: Config, *, trains: bool = True) -> tuple[list[Task], list[Task]]:
     """For training and for validation. An evaluation without validation tasks plays the training tasks."""
     stop_phoning_home()
+    check_named_code(config)
     environment, trainer = environment_class(config), config.trainer
     try:
         if not trains:
@@ -138,7 +140,7 @@ def _move_in(
     checkpoint: Checkpoint | None = None,
 ) -> Layout:
     """Makes the run's folder only once the layout is known to fit."""
-    nodes = cluster_nodes([source.folder for source in (model, model.reference) if source])
+    nodes = cluster_nodes(model.folders)
     layout = plan_layout(config, nodes, model, trains=trains)
     folder.create(checkpoint)
     if len(nodes) > 1:  # a folder of the same name on a node's own disk would pass for the shared one

@@ -47,6 +47,10 @@ def local_engine_gpus(config: Config) -> int:
     return engines * generator.inference_engine_tensor_parallel_size
 
 
+def reward_model_gpus(config: Config) -> int:
+    return int(bool(config.rewards.model.path) and config.rewards.model.use_gpu)
+
+
 def smallest_node(config: Config) -> int:
     """The GPUs that a node needs for its ranks, or for an engine."""
     size = config.generator.inference_engine_tensor_parallel_size if local_engine_gpus(config) else 0
@@ -56,11 +60,11 @@ def smallest_node(config: Config) -> int:
 def nodes_needed(config: Config, node_size: int) -> int:
     """Engines take what the ranks leave of their nodes, and never span two."""
     placement, size = config.trainer.placement, config.generator.inference_engine_tensor_parallel_size
-    if placement.colocate_all or not local_engine_gpus(config):
-        return placement.policy_num_nodes
-    beside_ranks = placement.policy_num_nodes * ((node_size - placement.policy_num_gpus_per_node) // size)
-    left = max(0, config.generator.num_inference_engines - beside_ranks)
-    return placement.policy_num_nodes + -(-left // (node_size // size))
+    engines = 0 if placement.colocate_all else local_engine_gpus(config) // size
+    nodes, per_node = placement.policy_num_nodes, placement.policy_num_gpus_per_node
+    if (left := engines - nodes * ((node_size - per_node) // size)) > 0:
+        nodes += -(-left // (node_size // size))
+    return nodes + (config.learner_ranks + engines * size + reward_model_gpus(config) > nodes * node_size)
 
 
 def describe_layout(config: Config) -> list[str]:
@@ -73,14 +77,22 @@ def describe_layout(config: Config) -> list[str]:
         f"shard(s), {'with a' if config.uses_reference else 'without a'} reference model",
         f"Engines: {generator.num_inference_engines} x {size} GPU(s)" + ("" if engine_gpus else ", on running servers"),
     ]
+    if config.uses_critic:
+        lines[0] += ", and a critic"
+    if extra := reward_model_gpus(config):
+        lines.append("Reward model: 1 GPU more")
     if placement.colocate_all:
         _check_sharing(config)
-        return [*lines, f"Total: {ranks} GPU(s), shared, on {placement.policy_num_nodes} node(s) of {per_node}"]
+        return [
+            *lines,
+            f"Total: {ranks + extra} GPU(s), shared, on {nodes_needed(config, per_node)} node(s) of {per_node}",
+        ]
     node_size = smallest_node(config)
     nodes = nodes_needed(config, node_size)
+    parts = [ranks, engine_gpus, *[extra] * extra]
     if ranks == engine_gpus == 1:
         lines.append("On a machine with one GPU, the two share it")
-    return [*lines, f"Total: {ranks} + {engine_gpus} = {ranks + engine_gpus} GPUs, on {nodes} node(s) of {node_size}"]
+    return [*lines, f"Total: {' + '.join(map(str, parts))} = {sum(parts)} GPUs, on {nodes} node(s) of {node_size}"]
 
 
 def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, *, trains: bool = True) -> Layout:
@@ -143,6 +155,8 @@ def _check_gpus(config: Config, nodes: Sequence[Node], layout: Layout) -> None:
             )
         for index in range(placement.policy_num_nodes):
             free[index] -= placement.policy_num_gpus_per_node
+    if reward_model_gpus(config) and sum(free) <= local_engine_gpus(config) * (not layout.shares_gpus):
+        raise UserError("The layout does not fit: no GPU is left for rewards.model.use_gpu.")
     if layout.shares_gpus:
         return _check_sharing(config)
     needed, gpus = layout.ranks + local_engine_gpus(config), sum(node.gpus for node in nodes)
@@ -162,10 +176,13 @@ def _shards(config: Config, fsdp: Fsdp) -> int:
 def _rank_bytes(config: Config, model: ModelSource, layout: Layout, *, offloaded: bool) -> float:
     """A rank's weights and optimiser state that are offloaded, or those that are not."""
     trainer = config.trainer
-    held = [(trainer.policy.fsdp_config, model.parameters * _LEARNER_BYTES_PER_PARAMETER)] if layout.ranks else []
-    if layout.ranks and config.uses_reference:
-        width = 2 if layout.device == "cuda" else 4
-        held.append((trainer.ref.fsdp_config, (model.reference or model).parameters * width))
+    if not layout.ranks:
+        return 0
+    frozen = 2 if layout.device == "cuda" else 4
+    trained = model.trained_parameters + (model.critic or model).parameters * config.uses_critic
+    policy = trained * _LEARNER_BYTES_PER_PARAMETER + model.parameters * frozen * config.uses_lora
+    reference = (model.reference or model).parameters * frozen * config.holds_reference
+    held = [(trainer.policy.fsdp_config, policy), *[(trainer.ref.fsdp_config, reference)] * config.holds_reference]
     return sum(size / _shards(config, fsdp) for fsdp, size in held if fsdp.cpu_offload == offloaded)
 
 

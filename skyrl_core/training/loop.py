@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 
-from skyrl_core.algorithms.schedules import learning_rate_share
+from skyrl_core.algorithms.guards import stale_lr_scale
 from skyrl_core.config.schema import Config
 from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.rollout.phases import Activity
@@ -14,14 +14,14 @@ from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.tracking.watchdog import explain_rollouts
 from skyrl_core.training.actors import within
-from skyrl_core.training.batch import has_signal, plan_step
+from skyrl_core.training.batch import Rates, has_signal, plan_step, scheduled_rates
 from skyrl_core.training.dispatcher import Dispatcher
 from skyrl_core.training.fleet import Fleet
 from skyrl_core.training.model_source import ModelSource, packs
 from skyrl_core.training.resume import Start
 from skyrl_core.training.rollouts import Batch, Rollouts
 from skyrl_core.training.saving import Saver
-from skyrl_core.training.sync import WeightSync
+from skyrl_core.training.sync import weight_sync
 from skyrl_core.training.validation import Validation
 from skyrl_core.trajectory import Task
 
@@ -47,7 +47,7 @@ class TrainingLoop:
     ) -> None:
         self._config, self._model, self.fleet = config, model, fleet
         self._folder, self._progress, self._publisher = folder, progress, publisher
-        self.weights = WeightSync(config, fleet, folder.spool)
+        self.weights = weight_sync(config, fleet, folder.spool)
         dispatcher = Dispatcher(config, fleet, folder.earlier_starts)
         self.rollouts = Rollouts(config, dispatcher, folder, train_tasks)
         self._validation = Validation(dispatcher, val_tasks, self._record)
@@ -70,7 +70,7 @@ class TrainingLoop:
         try:
             await within(self._config, "startup_sec", "Start-up", self._start())
             async with asyncio.TaskGroup() as tasks:
-                watchers = [self.fleet.engines.keep(), self.fleet.workers.keep(), self.fleet.watch_ranks()]
+                watchers = [*(pool.keep() for pool in self.fleet.pools), self.fleet.watch_ranks()]
                 background = [tasks.create_task(watcher) for watcher in watchers]
                 await self._prove_sync()
                 self.began_training, self._once = True, {"timing/startup": time.monotonic() - began}
@@ -96,8 +96,7 @@ class TrainingLoop:
             finally:
                 await self.fleet.close()
                 self.rollouts.close()
-                for leftover in self._folder.spool.iterdir():
-                    leftover.unlink(missing_ok=True)
+                self._folder.empty_spool()
                 if tasks_set_aside := self.rollouts.set_aside:
                     logger.warning("Set aside, because they kept failing: %s", ", ".join(tasks_set_aside))
                 if left := len(list(self._folder.path.glob("open_attempts/*/*.json"))):
@@ -207,10 +206,10 @@ class TrainingLoop:
         began, finished_before = time.monotonic(), self.rollouts.finished_groups
         padded = not packs(self._config, self._model)
         plans = plan_step(batch.groups, trainer, len(fleet.ranks), self._model.context_window, padded=padded)
-        optimizer, total = trainer.policy.optimizer_config, self.rollouts.ledger.total_steps
-        lr = optimizer.lr * learning_rate_share(optimizer.scheduler, self.step + 1, optimizer.num_warmup_steps, total)
+        rates = self._rates(batch)
         calls = [
-            fleet.call(rank, "train", plan, lr, self._stop_file) for rank, plan in zip(fleet.ranks, plans, strict=True)
+            fleet.call(rank, "train", plan, rates, self._stop_file)
+            for rank, plan in zip(fleet.ranks, plans, strict=True)
         ]
         metrics = (await within(self._config, "learner_sec", f"Step {self.step + 1}", asyncio.gather(*calls)))[0]
         if metrics is None:
@@ -232,6 +231,17 @@ class TrainingLoop:
             self.rollouts.settle(ticket, step=self.step)
         self._folder.record_step(self.step, metrics)
         return metrics
+
+    def _rates(self, batch: Batch) -> Rates:
+        trainer, guard, scale = self._config.trainer, self._config.trainer.algorithm.stale_clip, 1.0
+        if guard.enabled:
+            rows = [row for row in self._folder.rows.values() if row.get("policy/trained_tokens")]
+            entropies = [row["policy/entropy"] or 0.0 for row in rows[-guard.entropy_window :]]
+            freshest = staleness_metrics(batch.groups, self.step)["async/staleness_min"]
+            scale = stale_lr_scale(
+                freshest, entropies, alpha=guard.alpha, threshold=guard.entropy_threshold, least=guard.min_lr_scale
+            )
+        return scheduled_rates(trainer, self.step + 1, self.rollouts.ledger.total_steps, scale)
 
     async def _sync(self) -> dict[str, float]:
         self._progress.phase = "syncing weights"

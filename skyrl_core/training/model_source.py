@@ -11,6 +11,7 @@ from skyrl_core.config.schema import Config
 from skyrl_core.config.support import rope_scaling
 from skyrl_core.config.trainer import RopeScaling
 from skyrl_core.errors import UserError
+from skyrl_core.training.model_parts import check_critic, find_lora_targets
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 # They can be packed, and their logits are the last hidden state times one weight, perhaps capped. A test compares each.
@@ -31,7 +32,21 @@ class ModelSource:
     """To config.json, for the learner, the engines and exports alike."""
     model_type: str = ""
     reference: "ModelSource | None" = None
-    """Where the reference model is another one."""
+    critic: "ModelSource | None" = None
+    """Each where it is another model."""
+    reward_folder: str | None = None
+    lora_targets: tuple[str, ...] = ()
+    adapter_parameters: int = 0
+
+    @property
+    def folders(self) -> list[str]:
+        others = [source.folder for source in (self.reference, self.critic) if source]
+        return [self.folder, *others, *filter(None, [self.reward_folder])]
+
+    @property
+    def trained_parameters(self) -> int:
+        """Of the policy."""
+        return self.adapter_parameters or self.parameters
 
     def fingerprint(self) -> str:
         """The same for a copy in another place. It samples the weights, since reading them all would take minutes."""
@@ -53,7 +68,7 @@ class ModelSource:
 
 
 def _is_known(model: ModelSource) -> bool:
-    return all(source.model_type in KNOWN_MODELS for source in (model, model.reference) if source)
+    return all(source.model_type in KNOWN_MODELS for source in (model, model.reference, model.critic) if source)
 
 
 def has_plain_head(config: Config, model: ModelSource) -> bool:
@@ -65,20 +80,35 @@ def packs(config: Config, model: ModelSource) -> bool:
 
 
 def find_model(config: Config) -> ModelSource:
-    name, reference_name = config.trainer.policy.model.path, config.trainer.ref.model.path
+    trainer, name = config.trainer, config.trainer.policy.model.path
     if not name:
         raise UserError("trainer.policy.model.path is not set")
     model = _find(config, name, "trainer.policy.model.path")
-    if not config.uses_reference or reference_name in (None, name):
-        return model
-    reference = _find(config, str(reference_name), "trainer.ref.model.path")
-    if reference.tokenizer().get_vocab() != model.tokenizer().get_vocab():
-        raise UserError(f"trainer.ref.model.path: {reference_name} has another vocabulary than the policy")
-    return replace(model, reference=reference)
+
+    def other(role: str, path: str | None, needed: bool) -> ModelSource | None:
+        if not needed or path is None or path == name:
+            return None
+        found = _find(config, path, f"trainer.{role}.model.path")
+        if found.tokenizer().get_vocab() != model.tokenizer().get_vocab():
+            raise UserError(f"trainer.{role}.model.path: {path} has another vocabulary than the policy")
+        return found
+
+    reference = other("ref", trainer.ref.model.path, config.uses_reference)
+    model = replace(model, reference=reference, critic=other("critic", trainer.critic.model.path, config.uses_critic))
+    if config.uses_critic:
+        check_critic((model.critic or model).folder)
+    if config.uses_lora:
+        targets, parameters = find_lora_targets(model.folder, trainer.policy.model.lora)
+        model = replace(model, lora_targets=targets, adapter_parameters=parameters)
+    if config.rewards.model.path:
+        model = replace(model, reward_folder=str(_local_folder(config.rewards.model.path, "rewards.model.path")))
+    return model
 
 
 def _find(config: Config, name: str, key: str) -> ModelSource:
     options, folder = config.generator.engine_init_kwargs, _local_folder(name, key)
+    if (folder / "adapter_config.json").exists():
+        raise UserError(f"{key}: {name} is a LoRA adapter. Export with trainer.policy.model.lora.export=merged.")
     from safetensors import SafetensorError
     from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
@@ -104,7 +134,8 @@ def _find(config: Config, name: str, key: str) -> ModelSource:
             f"Set generator.engine_init_kwargs.max_model_len within the {longest} positions of {name}, "
             "or stretch them with trainer.rope_scaling"
         )
-    template = _chat_template(name, tokenizer, options.custom_chat_template_chat_completion_path)
+    custom = options.custom_chat_template_chat_completion_path
+    template = _chat_template(name, tokenizer, custom) if key == "trainer.policy.model.path" else ""
     heads, size = architecture.num_attention_heads, config.generator.inference_engine_tensor_parallel_size
     key_heads = getattr(architecture, "num_key_value_heads", None) or heads
     if key == "trainer.policy.model.path" and (heads % size or max(key_heads, size) % min(key_heads, size)):

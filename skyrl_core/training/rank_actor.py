@@ -8,61 +8,18 @@ from collections.abc import Sequence
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 
 from skyrl_core.config.schema import Config
-from skyrl_core.config.trainer import Fsdp
 from skyrl_core.process import collect_less_often, point_gloo_at, redirect_output
 from skyrl_core.rollout.spool import read_group
-from skyrl_core.training.batch import RankPlan
+from skyrl_core.training.batch import RankPlan, Rates
 from skyrl_core.training.layout import Layout
-from skyrl_core.training.model_source import ModelSource, has_plain_head, packs
+from skyrl_core.training.model_source import ModelSource
 from skyrl_core.trajectory import Branch
 from skyrl_core.weight_sync.alarm import Alarm
-
-if TYPE_CHECKING:
-    from skyrl_core.learner.learner import LearnerSettings
-
-
-def learner_settings(config: Config, model: ModelSource, device: str) -> "LearnerSettings":
-    from skyrl_core.algorithms.losses import LossSettings
-    from skyrl_core.learner.learner import LearnerSettings
-    from skyrl_core.learner.logprobs import HeadSettings
-    from skyrl_core.learner.sharding import ModelSettings
-
-    def sharded(source: ModelSource, fsdp: Fsdp) -> ModelSettings:
-        return ModelSettings(
-            source.folder, source.config_overrides, fsdp.fsdp_size, fsdp.reshard_after_forward, fsdp.cpu_offload
-        )
-
-    trainer, algorithm, optimizer = config.trainer, config.trainer.algorithm, config.trainer.policy.optimizer_config
-    return LearnerSettings(
-        policy=sharded(model, trainer.policy.fsdp_config),
-        device=device,
-        head=HeadSettings(
-            config.generator.sampling_params.temperature, trainer.logits_chunk_bytes, has_plain_head(config, model)
-        ),
-        form="padded" if not packs(config, model) else "tree" if trainer.share_prefixes else "packed",
-        sequence_ranks=trainer.policy.sequence_parallel_size,
-        loss=LossSettings(
-            clip_low=algorithm.eps_clip_low,
-            clip_high=algorithm.eps_clip_high,
-            clip_reference=algorithm.clip_reference,
-            importance_cap=algorithm.tis_imp_ratio_cap if algorithm.use_tis else None,
-            kl_coefficient=algorithm.kl_loss_coef if algorithm.use_kl_loss else 0.0,
-            entropy_coefficient=algorithm.entropy_loss_coef if algorithm.use_entropy_loss else 0.0,
-        ),
-        betas=(optimizer.adam_betas[0], optimizer.adam_betas[1]),
-        weight_decay=optimizer.weight_decay,
-        max_grad_norm=optimizer.max_grad_norm,
-        gradient_checkpointing=trainer.gradient_checkpointing,
-        save_timeout_sec=trainer.timeouts.learner_sec,
-        update_epochs=trainer.update_epochs_per_batch,
-        forward_batch_size=trainer.micro_forward_batch_size_per_gpu,
-        reference=sharded(model.reference or model, trainer.ref.fsdp_config) if config.uses_reference else None,
-    )
 
 
 class RankActor:
@@ -89,6 +46,7 @@ class RankActor:
         import torch.distributed as dist
 
         from skyrl_core.learner.learner import Learner
+        from skyrl_core.training.learner_settings import learner_settings
 
         limits, ranks = self._config.trainer.timeouts, self._config.learner_ranks
         timeout = timedelta(seconds=max(limits.startup_sec, limits.learner_sec))
@@ -100,8 +58,10 @@ class RankActor:
         if backend == "nccl" and self._config.trainer.policy.fsdp_config.cpu_offload:
             backend = "cuda:nccl,cpu:gloo"  # the norm of offloaded gradients is reduced on the host
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=ranks, timeout=timeout)
-        self._learner = Learner(learner_settings(self._config, self._model, self._layout.device))
-        self._prepare_to_send()
+        self._settings = learner_settings(self._config, self._model, self._layout.device)
+        self._learner = Learner(self._settings)
+        if not self._config.uses_lora:
+            self._prepare_to_send()
 
     def _prepare_to_send(self) -> None:
         """Imports vLLM, which takes a while, as the engines are still starting."""
@@ -116,7 +76,7 @@ class RankActor:
     def connect(self, engines: Sequence[Any], alarm: Alarm) -> dict[str, tuple[int, ...]]:
         return self._sender.connect(engines, alarm)
 
-    def train(self, mini_batches: list[RankPlan], lr: float, stop_file: Path) -> dict[str, float] | None:
+    def train(self, mini_batches: list[RankPlan], rates: Rates, stop_file: Path) -> dict[str, float] | None:
         """None if the step was abandoned. That is asked for by a file, since no call gets through meanwhile."""
         from skyrl_core.learner.learner import StepAbandonedError
         from skyrl_core.learner.packing import Sample
@@ -137,7 +97,9 @@ class RankActor:
         loaded = [[[samples[e] for e in batch] for batch in plan] for plan in mini_batches]
         began = time.monotonic()
         try:
-            metrics = self._learner.step(loaded, lr, lambda: self._rank == 0 and stop_file.exists())
+            metrics = self._learner.step(
+                loaded, rates.policy, lambda: self._rank == 0 and stop_file.exists(), rates.critic
+            )
         except StepAbandonedError:
             return None
         return metrics | self._learner.meter.take(time.monotonic() - began)
@@ -159,6 +121,18 @@ class RankActor:
     def send_weights(self, version: int, alarm: Alarm) -> None:
         self._sender.send(version, alarm)
 
+    def write_adapter(self, folder: Path) -> list[str]:
+        """For the engines. Rank 0 returns the digests of what they should then hold."""
+        import torch
+
+        from skyrl_core.learner.export import gathered
+        from skyrl_core.learner.lora import save_for_engines
+        from skyrl_core.weight_sync.digest import digest
+
+        assert self._settings.lora
+        weights, dtype = gathered(self._learner.trained.weights), getattr(torch, self._layout.engine_dtype)
+        return sorted(map(digest, save_for_engines(weights, self._settings.lora, dtype, folder))) if weights else []
+
     def digests(self, stacks: list[tuple[list[str], int | None]]) -> list[list[str]]:
         return self._sender.digests(stacks)
 
@@ -167,7 +141,7 @@ class RankActor:
         partial = folder.with_name(f".{folder.name}.partial")
         if self._rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
-        self._learner.export(partial)
+        self._learner.export(partial, adapter_only=self._config.trainer.policy.model.lora.export == "adapter")
         if self._rank == 0:
             self._model.tokenizer().save_pretrained(partial)
             replaced = folder.with_name(f".{folder.name}.replaced")  # a resumed run passes a step again

@@ -14,16 +14,16 @@ from skyrl_core.rollout.worker import GroupRequest
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training.actors import within
-from skyrl_core.training.batch import PlannedEpisode, longest_micro_batch
+from skyrl_core.training.batch import PlannedEpisode, Rates, longest_micro_batch
 from skyrl_core.training.fleet import Fleet
 from skyrl_core.training.model_source import ModelSource
-from skyrl_core.training.sync import WeightSync
+from skyrl_core.training.sync import weight_sync
 from skyrl_core.trajectory import Episode, Group, Reply, Task, Turn
 
 logger = logging.getLogger(__name__)
 
 # Enough to change weights that are rounded to bfloat16, so that the second sync has something to carry.
-_LEARNING_RATE = 1e-4
+_RATES = Rates(1e-4, 1e-4)
 _LOGS = "See the logs in the folder above."
 
 
@@ -35,7 +35,7 @@ class Rehearsal:
     ) -> None:
         self._config, self._model, self._fleet, self._task = config, model, fleet, task
         self._folder, self._progress = folder, progress
-        self._weights = WeightSync(config, fleet, folder.spool)
+        self._weights = weight_sync(config, fleet, folder.spool)
 
     async def run(self) -> str:
         config, fleet = self._config, self._fleet
@@ -88,7 +88,9 @@ class Rehearsal:
         weight = 1 / sum(lengths) / len(fleet.ranks)
         # These tokens' ratios may be far above 1, where the clip would leave a positive advantage no gradient.
         batch = [PlannedEpisode(str(path), i, length, -1.0, weight, weight, weight) for i, length in enumerate(lengths)]
-        training = fleet.call_all(fleet.ranks, "train", [[batch]] * 2, _LEARNING_RATE, self._folder.spool / "stop")
+        # Whitening would leave nothing of advantages that are all equal.
+        plans = [[batch], [[replace(episode, advantage=-2.0) for episode in batch]]]
+        training = fleet.call_all(fleet.ranks, "train", plans, _RATES, self._folder.spool / "stop")
         metrics = (await within(self._config, "learner_sec", "The step", training))[0]
         path.unlink()
         if not metrics["policy/updated"] or not metrics["policy/grad_norm"] > 0:

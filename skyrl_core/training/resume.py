@@ -9,6 +9,7 @@ from typing import Any
 
 from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
+from skyrl_core.config.support import under
 from skyrl_core.errors import UserError
 from skyrl_core.tracking.checkpoints import Checkpoint, DamagedCheckpointError, read_checkpoint
 from skyrl_core.tracking.run_folder import RunFolder
@@ -21,6 +22,10 @@ logger = logging.getLogger(__name__)
 _BYTES_PER_PARAMETER = 12
 # A change of these may leave a finished run something to do, or be a reason to refuse it.
 _WORTH_A_LOOK = {"trainer.epochs", "trainer.max_steps", "trainer.resume_path", "trainer.policy.model.path"}
+_SHAPE_THE_STATE = [
+    *under("trainer.policy", "optimizer_config.optimizer model.lora.rank model.lora.alpha model.lora.target_modules"),
+    "trainer.critic.optimizer_config.optimizer",
+]
 _START_ANEW = "To go on from its weights, start a run of another name with an export as the model."
 
 
@@ -58,6 +63,13 @@ def find_start(config: Config, folder: RunFolder, model: ModelSource, tasks: Seq
         path = _flat(state.config)["trainer.policy.model.path"]
         raise UserError(
             f"The checkpoint {checkpoint.folder} is of another model, or other rope_scaling ({path} as it was then)"
+        )
+    shaping = [key for key in _SHAPE_THE_STATE if key in changes]
+    if shaping or config.uses_critic != (_flat(state.config)["trainer.algorithm.advantage_estimator"] == "gae"):
+        key = (shaping or ["trainer.algorithm.advantage_estimator"])[0]
+        raise UserError(
+            f"The checkpoint {checkpoint.folder} does not hold the weights and optimiser state that this run needs "
+            f"({key}: {changes[key]}). {_START_ANEW}"
         )
     if state.tasks != fingerprints[1] or "trainer.seed" in changes:
         raise UserError(
@@ -113,7 +125,8 @@ def _show(changes: dict[str, str]) -> None:
 
 def checkpoint_needs(config: Config, model: ModelSource) -> tuple[str, str | None]:
     """What checkpoints take, and a warning if the disk has less."""
-    trainer, size = config.trainer, model.parameters * _BYTES_PER_PARAMETER / 1e9
+    trained = model.trained_parameters + (model.critic or model).parameters * config.uses_critic
+    trainer, size = config.trainer, trained * _BYTES_PER_PARAMETER / 1e9
     if trainer.ckpt_interval <= 0:
         return "Checkpoints: none, because trainer.ckpt_interval is not above 0", None
     keep = trainer.max_ckpts_to_keep

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError
@@ -13,7 +14,7 @@ from skyrl_core.files import link_or_copy
 from skyrl_core.rollout.worker import GroupRequest
 from skyrl_core.scheduling.ledger import Ledger
 from skyrl_core.tracking.checkpoints import Checkpoint, OpenGroup
-from skyrl_core.tracking.metrics import ending_metrics
+from skyrl_core.tracking.metrics import ending_metrics, scores_before_penalties
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.tracking.watchdog import Watchdog
 from skyrl_core.training.batch import has_signal
@@ -49,7 +50,8 @@ class Rollouts:
         self._group_ended, self._place_freed = asyncio.Event(), asyncio.Event()
         self._failed_in_a_row: list[tuple[str, GroupSummary]] = []
         self._unwatched: dict[Ticket, GroupSummary | None] = {}
-        self._refills = 0
+        self._refills = self._filtered_in_a_row = 0
+        self._last_filtered: float | None = None
         self._kept: list[GroupSummary] = []
         self._dropped: list[GroupSummary] = []
         self.watchdog = Watchdog(config, list(folder.rows.values()))
@@ -152,7 +154,9 @@ class Rollouts:
                 self._failed_in_a_row.append((task.id, group))
         else:
             self._blame_tasks(working=task.id)
-            if self._refills_for(group):
+            if self._is_filtered(group):
+                self._drop(ticket, "filtered")
+            elif self._refills_for(group):
                 self._drop(ticket, "no_signal")
             else:
                 self.ledger.finish(ticket)
@@ -173,6 +177,15 @@ class Rollouts:
         self.settle(ticket, reason=reason)
         self.dropped_groups += 1
         self._group_ended.set()
+
+    def _is_filtered(self, group: GroupSummary) -> bool:
+        rule, mean = self._config.trainer.algorithm.dynamic_filtering, fmean(scores_before_penalties(group))
+        filtered = rule.enabled and not rule.low < mean < rule.high
+        self._filtered_in_a_row = self._filtered_in_a_row + 1 if filtered else 0
+        self._last_filtered = mean if filtered else self._last_filtered
+        if self._filtered_in_a_row > rule.max_batches * self._config.trainer.train_batch_size:
+            raise self._starved()
+        return filtered
 
     def _refills_for(self, group: GroupSummary) -> bool:
         trainer = self._config.trainer
@@ -198,6 +211,11 @@ class Rollouts:
             logger.warning("Task %s keeps failing, after %s, and is set aside", task, _errors([group]))
 
     def _starved(self) -> RunError:
+        if self._last_filtered is not None and not self._failed_in_a_row:
+            return RunError(
+                f"No batch can be filled: trainer.algorithm.dynamic_filtering drops the groups, lately one with a mean "
+                f"reward of {self._last_filtered:.3g}. The tasks are too hard or too easy for its bounds."
+            )
         return RunError(
             f"No batch can be filled: {self.dropped_groups} group(s) were wholly masked or sampled nothing, lately "
             f"after {_errors([group for _, group in self._failed_in_a_row])}; see {self._folder.logs}/rollout-*.log"

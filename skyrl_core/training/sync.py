@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import shutil
 import uuid
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +46,7 @@ class WeightSync:
     def __init__(self, config: Config, fleet: Fleet, spool: Path) -> None:
         self._config, self._fleet, self._spool = config, fleet, spool
         self._group: list[Any] = []  # the engines in the transfer group
+        self._has_worked = False
         self._comparable: list[tuple[str, tuple[list[str], int | None]]] = []
 
     async def sync(self, version: int) -> None:
@@ -55,7 +57,7 @@ class WeightSync:
         """
         fleet = self._fleet
         # If the very first one fails, the set-up is at fault.
-        tries_left = self._config.trainer.max_restarts if self._comparable else 0
+        tries_left = self._config.trainer.max_restarts if self._has_worked else 0
         fleet.hold()
         while True:
             await fleet.engines.until(lambda: fleet.engines.ready)
@@ -63,6 +65,7 @@ class WeightSync:
             alarm = Alarm(str(self._spool / f"abort-{uuid.uuid4().hex}"), self._config.trainer.timeouts.sync_sec)
             try:
                 await within(self._config, "sync_sec", "It", self._watched(engines, version, alarm))
+                self._has_worked = True
                 return fleet.serve(engines)
             except BaseException as error:
                 alarm.ring(str(error))
@@ -163,3 +166,26 @@ class WeightSync:
                     f"by {mean:.3g} on average, and {dtype} allows {PROBE_THRESHOLDS[dtype]:g}"
                 )
         return max(means)
+
+
+class AdapterSync(WeightSync):
+    """A LoRA adapter travels as a folder. Nothing pauses: a running request keeps the version that it began with."""
+
+    _written: tuple[int, list[str]] = (-1, [])  # the latest version, and its digests
+
+    async def _transfer(self, engines: list[Any], version: int, alarm: Alarm) -> None:
+        fleet, folder = self._fleet, self._spool / f"adapter-{version}"
+        if version != self._written[0]:  # an engine may be reading it
+            self._written = version, (await fleet.call_all(fleet.ranks, "write_adapter", folder))[0]
+        held = await fleet.call_all(engines, "load_adapter", folder, version)
+        for engine, processes in zip(engines, held, strict=True):
+            if any(digests != self._written[1] for digests in processes):
+                raise _WrongWeightsError(f"After sync {version}, {fleet.names[engine]} has not the learner's adapter")
+        self._group = engines
+        in_use = {path for paths in await fleet.call_all(engines, "use_adapter", folder, version) for path in paths}
+        for old in set(self._spool.glob("adapter-*")) - in_use:
+            shutil.rmtree(old)
+
+
+def weight_sync(config: Config, fleet: Fleet, spool: Path) -> WeightSync:
+    return (AdapterSync if config.uses_lora else WeightSync)(config, fleet, spool)

@@ -17,15 +17,15 @@ from skyrl_core.process import collect_less_often, redirect_output
 from skyrl_core.rollout.phases import Activity
 from skyrl_core.rollout.worker import GroupRequest, RolloutWorker
 from skyrl_core.training.model_source import ModelSource
-from skyrl_core.trajectory import GroupSummary, Reply
+from skyrl_core.trajectory import GroupSummary
 
 
-async def _generate(engine: Any, *arguments: Any) -> tuple[Reply, int]:
-    call = engine.generate.remote(*arguments)
+async def _ask(actor: Any, method: str, *arguments: Any) -> Any:
+    call = getattr(actor, method).remote(*arguments)
     try:
         return await call
     except asyncio.CancelledError:
-        ray.cancel(call)  # or the engine would go on generating for nobody
+        ray.cancel(call)  # or the actor would go on working for nobody
         raise
     except ray.exceptions.RayActorError as error:
         raise ActorLostError(str(error)) from None
@@ -54,10 +54,11 @@ class WorkerActor:
     async def open_endpoint(self, several_nodes: bool, file: Path) -> str:
         return self._worker.open_endpoint(ray.util.get_node_ip_address() if several_nodes else "127.0.0.1", file)
 
-    async def set_engines(self, message: int, engines: Sequence[Any], held: bool) -> None:
+    async def set_engines(self, message: int, engines: Sequence[Any], held: bool, reward_model: Any = None) -> None:
         if message > self._latest_message:
             self._latest_message = message
-            self._worker.set_engines([None if e is None else partial(_generate, e) for e in engines], held)
+            self._worker.set_engines([None if e is None else partial(_ask, e, "generate") for e in engines], held)
+            self._worker.rewards.model = None if reward_model is None else partial(_ask, reward_model, "score")
 
     async def activity(self) -> Activity:
         return self._worker.activity()

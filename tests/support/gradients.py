@@ -18,6 +18,7 @@ from skyrl_core.algorithms.losses import LossSettings
 from skyrl_core.learner import attention
 from skyrl_core.learner.learner import Learner, LearnerSettings, StepAbandonedError
 from skyrl_core.learner.logprobs import HeadSettings
+from skyrl_core.learner.optimizers import OptimizerSettings
 from skyrl_core.learner.packing import Sample
 from skyrl_core.learner.sharding import ModelSettings, sharded_model
 from skyrl_core.trajectory import Episode, Reply, Turn
@@ -66,7 +67,7 @@ def awkward_groups(with_kept_sets):
 def _full(learner, attribute):
     return {
         n: getattr(p, attribute).to(p.device_mesh.device_type).full_tensor().detach().cpu().clone()
-        for n, p in learner.model.named_parameters()
+        for n, p in learner.trained.weights.items()
     }
 
 
@@ -86,22 +87,22 @@ def run_rank(rank, ranks, folder, model_dir, device, cases):
         HeadSettings(TEMPERATURE),
         LOSSES["learner"],
         gradient_checkpointing=False,
-        **optimizer,
+        optimizer=OptimizerSettings(**optimizer),
     )
     results = {}
     for name, (changes, plans, steps) in cases.items():
         attention._MOST_MASKED_PAIRS = 0 if name == "no masks" else 2**22
         plain_descent = changes.pop("sgd", False)
-        learner = Learner(replace(base, **changes | {"policy": replace(base.policy, **changes.get("policy", {}))}))
         if plain_descent:  # Adam turns the rounding of a gradient near 0 into a whole step
-            learner._optimizer = torch.optim.SGD(learner.model.parameters())
+            changes["optimizer"] = OptimizerSettings("SGD", weight_decay=0, max_grad_norm=OPTIMIZER["max_grad_norm"])
+        learner = Learner(replace(base, **changes | {"policy": replace(base.policy, **changes.get("policy", {}))}))
         trained = [episode for episode in awkward_groups(True)[0] if episode.treatment == "passthrough"]
         results["logprobs", name] = learner.logprobs([Sample(e.branches, 0, 0) for e in trained])  # leaves no trace
         if steps:
             metrics = [learner.step(plans[rank], 1.0 if plain_descent else OPTIMIZER["lr"]) for _ in range(steps)]
             results[name] = (metrics, _full(learner, "data"))
         else:
-            results[name] = (learner.accumulate(learner.score(plans[rank])[0]), _full(learner, "grad"))
+            results[name] = (learner.accumulate(learner.score(plans[rank])[0][0]), _full(learner, "grad"))
         results["speed", name] = learner.meter.take(1)
     if rank == 0:
         torch.save(results, folder / "results")
@@ -185,7 +186,8 @@ def save_or_load(rank, ranks, folder, model_dir, plans):
 
 def _state(learner):
     tensors = learner.state._tensors()
-    moments = {f"{name}.{key}": value for name, state in tensors["optimizer"].items() for key, value in state.items()}
+    states = tensors.get("optimizer", {}).items()
+    moments = {f"{name}.{key}": value for name, state in states for key, value in state.items()}
     return {
         name: getattr(value, "full_tensor", value.clone)().clone()
         for name, value in (tensors["model"] | moments).items()

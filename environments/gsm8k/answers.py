@@ -1,0 +1,37 @@
+"""The number that a text gives as its answer."""
+
+import re
+from fractions import Fraction
+
+_MARKER = re.compile(r"####|\\boxed\s*\{|\banswer(?:\s+is|\W{0,2}:)", re.IGNORECASE)
+_CURRENCY = r"[$€£¥₹]"
+# A minus sign directly after a word or a bracket is a subtraction or a hyphen.
+_NUMBER = re.compile(
+    rf"(?P<sign>(?<![\w)])-{_CURRENCY}?|{_CURRENCY}-)?"
+    r"(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:/(?P<below>\d+))?",
+    re.ASCII,
+)
+_SPELLINGS = {"\u2212": "-", "\u2013": "-", "{,}": ",", "\\,": ",", "\u202f": ",", "\\!": "", "\\$": "$"}
+_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_MOST_DIGITS = 100
+
+
+def final_answer(text: str) -> Fraction | None:
+    """The first number on the line of the last marker that has one or, without any, the text's last number."""
+    for spelling, plain in _SPELLINGS.items():
+        text = text.replace(spelling, plain)
+    text = _FRACTION.sub(r"\1/\2", text)
+    for marker in reversed(list(_MARKER.finditer(text))):
+        rest = text[marker.end() : marker.end() + 1000].lstrip(" \t\n*:").partition("\n")[0]
+        rest = rest.partition("}")[0] if marker[0].endswith("{") and _NUMBER.search(rest.partition("}")[0]) else rest
+        # "The answer is 9 * 2 = 18" gives 18.
+        if number := _NUMBER.search(re.split(r"[.,;]\s", rest)[0].rpartition("=")[2]) or _NUMBER.search(rest):
+            return _value(number)
+    numbers = list(_NUMBER.finditer(text))
+    return _value(numbers[-1]) if numbers else None
+
+
+def _value(number: re.Match[str]) -> Fraction | None:
+    if len(number[0]) > _MOST_DIGITS or not (below := int(number["below"] or 1)):
+        return None
+    return Fraction(number["digits"].replace(",", "")) / below * (-1 if number["sign"] else 1)

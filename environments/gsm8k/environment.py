@@ -1,0 +1,16 @@
+"""GSM8K, and any other table of questions whose answers are, or end in, a number."""
+
+from environments.gsm8k.answers import final_answer
+from environments.prompts.environment import Prompts
+from environments.prompts.rows import Problem
+from skyrl_core.config.schema import Config
+
+
+class Gsm8k(Prompts):
+    def grade(self, reply: str, problem: Problem) -> float:
+        return float(final_answer(reply) == final_answer(problem.answer or ""))
+
+    @classmethod
+    def check(cls, config: Config, problem: Problem) -> None:
+        if final_answer(problem.answer or "") is None:
+            raise ValueError("it has no answer with a number in it; set data.prompts.answer_column")

@@ -1,0 +1,65 @@
+"""One prompt, one reply. A subclass changes `grade`."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+
+from environments.prompts.rows import Problem, read_problems
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+from skyrl_core.rollout.chat import ask_policy
+from skyrl_core.rollout.environment import EpisodeError, Failure, Outcome, Split
+from skyrl_core.trajectory import Task
+
+
+class Prompts:
+    def __init__(self, config: Config, run_dir: Path) -> None:
+        self.config = config
+
+    def grade(self, reply: str, problem: Problem) -> float:
+        """1 if the reply is the answer, but for letter case and spaces. It runs in a thread, and gets no reasoning."""
+        if problem.answer is None:
+            return 0.0
+        with suppress(InvalidOperation):
+            return float(Decimal(reply) == Decimal(problem.answer))
+        return float(reply.casefold().split() == problem.answer.casefold().split())
+
+    @classmethod
+    def check(cls, config: Config, problem: Problem) -> None:
+        """Raise `ValueError` for a row that `grade` could not use."""
+        if problem.answer is None and cls.grade is Prompts.grade and not config.rewards.has_other_sources:
+            raise ValueError("it has no answer, and nothing else gives a reward; set data.prompts.answer_column")
+
+    @classmethod
+    def load_tasks(cls, config: Config, split: Split) -> list[Task]:
+        tasks = []
+        for number, (place, problem) in enumerate(read_problems(config, split), 1):
+            try:
+                cls.check(config, problem)
+            except ValueError as error:
+                raise UserError(f"data.{split}_data: {place}: {error}") from None
+            tasks.append(problem.task(number))
+        return tasks
+
+    @staticmethod
+    def first_prompts(config: Config, tasks: Sequence[Task]) -> list[list[dict[str, str]]]:
+        return [Problem.of(task).messages for task in tasks]
+
+    async def run(self, task: Task, name: str, api_base: str) -> Outcome:
+        problem = Problem.of(task)
+        details = {"instruction": problem.question} | ({"ground_truth": problem.answer} if problem.answer else {})
+        try:
+            reply = (await ask_policy(api_base, problem.messages))["content"] or ""
+        except EpisodeError as error:
+            return Outcome(None, error.failure, details)
+        try:
+            return Outcome(await asyncio.to_thread(self.grade, without_reasoning(reply), problem), None, details)
+        except Exception as error:
+            return Outcome(None, Failure.of(error, infrastructure=True, permanent=True), details)
+
+
+def without_reasoning(reply: str) -> str:
+    """A thought that never ends leaves nothing."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0].strip()

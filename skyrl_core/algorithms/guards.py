@@ -1,0 +1,39 @@
+"""Two guards against one update that wrecks a run. Neither keeps state of its own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, pvariance
+from typing import Any
+
+_LEAST_STD = 1e-6
+
+
+@dataclass(frozen=True)
+class ZClip:
+    """Kumar et al., "ZClip: Adaptive Spike Mitigation for LLM Pre-Training" (2025), in its reciprocal form."""
+
+    warmup_steps: int = 3
+    alpha: float = 0.97
+    z_thresh: float = 2.5
+
+    def limit(self, norm: float, memory: dict[str, Any]) -> float:
+        """What to clip this gradient's norm to. It is added to `memory`, which starts empty."""
+        if "mean" not in memory:
+            memory["norms"] = norms = [*memory.get("norms", []), norm]
+            if len(norms) >= self.warmup_steps:
+                memory.update(mean=fmean(norms), variance=pvariance(norms))
+            return norm
+        mean, std = memory["mean"], math.sqrt(memory["variance"])
+        if std > _LEAST_STD and (z := (norm - mean) / std) > self.z_thresh:
+            norm = mean + self.z_thresh**2 / z * std
+        memory["mean"] = mean = self.alpha * mean + (1 - self.alpha) * norm
+        memory["variance"] = self.alpha * memory["variance"] + (1 - self.alpha) * (norm - mean) ** 2
+        return norm
+
+
+def stale_lr_scale(
+    least_staleness: float, entropies: Sequence[float], *, alpha: float, threshold: float, least: float
+) -> float:
+    concentrated = bool(entropies) and fmean(entropies) < threshold
+    return max(least, 1 - alpha * least_staleness) if concentrated else 1.0

@@ -1,0 +1,31 @@
+"""Rewards as numbers, and the penalties on them."""
+
+import math
+from typing import Any
+
+from skyrl_core.trajectory import Branch
+
+
+def as_reward(value: Any) -> float:
+    """Float64, which holds a bool, or one number of any NumPy or torch dtype, exactly. NaN for what is no number."""
+    try:
+        value = value.item() if hasattr(value, "item") else value
+        return math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return math.nan
+
+
+def reply_span(branches: list[Branch]) -> int:
+    """Tokens from the first sampled one to the last, with the observations between, in the branch that has most."""
+    return max(
+        (sum(len(t.context_ids) + len(t.reply.token_ids) for t in b) - len(b[0].context_ids) for b in branches),
+        default=0,
+    )
+
+
+def overlong_penalty(length: int, limit: int, buffer: int, factor: float) -> float:
+    return factor * min(max(length - (limit - buffer), 0), buffer) / buffer if buffer else 0.0
+
+
+def after_being_cut(reward: float, coefficient: float) -> float:
+    return coefficient if coefficient < 0 else reward * coefficient
