@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from skyrl_core.cpu_linear import linear
 from skyrl_core.inference.cpu import attention, sampling
 
 
@@ -70,3 +71,20 @@ def test_samples_follow_the_distribution_whatever_the_batch(varying):
     assert shares.tolist() == pytest.approx(probabilities.tolist(), abs=0.025)
     assert not shares[probabilities == 0].any()
     assert torch.equal(sample(slice(100, 150)), tokens[100:150])
+
+
+@pytest.mark.parametrize("rows", [0, 1, 20, 200])
+def test_linear_and_its_gradients_equal_torchs_in_float64(rows):
+    torch.manual_seed(rows)
+    given = [torch.randn(shape, requires_grad=True) for shape in ((1, rows, 70), (33, 70), (33,))]
+    exact, weights = [each.detach().double().requires_grad_() for each in given], torch.randn(rows, 33)
+    ours, theirs = linear(*given), torch.nn.functional.linear(*exact)
+    ((ours + theirs) * weights).sum().backward()
+    with torch.no_grad():
+        pairs = [
+            (ours, theirs),
+            (linear(*given), theirs),
+            *((a.grad, b.grad) for a, b in zip(given, exact, strict=True)),
+        ]
+    for found, expected in pairs:
+        torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-4)

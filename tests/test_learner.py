@@ -30,6 +30,7 @@ from tests.support.gradients import (
     save_or_load,
 )
 from tests.support.models import save_tiny_model
+from tests.support.reference import reference_model, relative_error, sampled_tokens
 
 pytestmark = pytest.mark.slow
 REDUCTIONS = ["token_mean", "sequence_mean", "seq_mean_token_sum_norm", "seq_mean_token_sum_norm_global"]
@@ -51,19 +52,6 @@ VARIANTS = {
     "the model's own logits": ({"head": HeadSettings(TEMPERATURE, 5000, plain=False)}, "learner", GROUPS),
     "offloading": ({"policy": {"cpu_offload": True}}, "learner", GROUPS),
 }
-
-
-def sampled_tokens(model, episode):
-    """For each: its logits at the temperature, its id, its kept set and the engine's logprob."""
-    for branch in episode.branches if episode.treatment == "passthrough" else []:
-        ids = [token for turn in branch for token in turn.context_ids + turn.reply.token_ids]
-        logits, position = model(torch.tensor([ids])).logits[0] / TEMPERATURE, 0
-        for turn in branch:
-            position += len(turn.context_ids)
-            for index, token in enumerate(turn.reply.token_ids):
-                kept = turn.reply.kept[index] if turn.reply.kept else slice(None)
-                yield logits[position - 1], token, kept, turn.reply.logprobs[index]
-                position += 1
 
 
 def reference_loss(model, groups, reduction, loss="learner", start_model=None):
@@ -96,22 +84,10 @@ def reference_loss(model, groups, reduction, loss="learner", start_model=None):
     }[reduction]
 
 
-def reference_model(folder):
-    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, **plain).eval()
-
-
 def reference_gradient(folder, groups, reduction, loss="learner"):
     model = reference_model(folder)
     reference_loss(model, groups, reduction, loss).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-def relative_error(tensors, expected):
-    """Of the worst tensor, so that a small one cannot hide behind the others."""
-    assert tensors.keys() == expected.keys()
-    errors = torch.stack([(tensors[name] - value).norm() / value.norm() for name, value in expected.items()])
-    return errors.max().item()
 
 
 def plans(groups, reduction, ranks, size, mini_batch_size=None, skip=False, sharing=1):

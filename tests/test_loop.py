@@ -264,3 +264,9 @@ async def test_a_run_that_cannot_learn_fails_and_says_why(run):
     run.hooks["verify"] = late
     with pytest.raises(RunError, match=r"last 5 step\(s\) made no update.*AgentTimeoutError \(12\)"):
         await run(tasks=20)
+
+
+async def test_stale_clip_lowers_the_rate_of_a_batch_without_a_fresh_group(run):
+    run.hooks["train"] = lambda _: asyncio.sleep(0.3)  # so that rollouts run ahead
+    await run("trainer.algorithm.stale_clip.enabled=true", "trainer.policy.optimizer_config.lr=1")
+    assert [(row["async/staleness_min"], row["policy/lr"]) for row in run.metrics] == [(0, 1), *[(1, 0.7)] * 3]

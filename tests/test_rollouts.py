@@ -34,6 +34,10 @@ class StandInDispatcher:
             return GroupSummary([replace(MASKED, error="WorkerLost")] * request.episodes, None, None)
         if kind == "overlong":
             return GroupSummary([EpisodeSummary(0, "zero", "ContextLengthExceededError", 0, 0)], None, "")
+        if kind in ("halves", "penalised"):
+            return GroupSummary(
+                [replace(scored(0.5), score=1 if kind == "penalised" else 0.5)] * request.episodes, 0, ""
+            )
         fails = kind == "broken" or (kind == "flaky" and request.epoch % 2 == 0)
         episodes = [scored(1 if kind == "flat" else index % 2) for index in range(request.episodes)]
         return GroupSummary([MASKED] * request.episodes if fails else episodes, 0, "")
@@ -131,6 +135,7 @@ def test_means_leave_masked_episodes_out():
     episodes = [[scored(1), MASKED], [scored(0), scored(0)], [MASKED, MASKED]]
     groups = [GroupSummary(group, 0, None) for group in episodes]
     assert reward_metrics(groups) == {
+        "reward/avg_before_penalties": pytest.approx(1 / 3),
         "reward/avg_raw_reward": pytest.approx(1 / 3),
         "reward/avg_pass_at_2": 0.5,
         "reward/masked_episodes": 3,
@@ -173,3 +178,20 @@ def test_the_run_folder_is_strict_json_without_secrets_and_never_overwritten(tmp
         RunFolder(config)
     with pytest.raises(UserError, match="Another job is using"):
         rival.create()
+
+
+FILTERING = "trainer.algorithm.dynamic_filtering.enabled=true"
+
+
+async def test_dynamic_filtering_goes_by_the_score_before_penalties_and_draws_replacements(train):
+    groups = await train(["good", "flat", "halves", "penalised"] * 3, FILTERING)
+    filtered = {group["task"].rstrip("0123456789") for group in groups if group["reason"] == "filtered"}
+    assert filtered == {"flat", "penalised"}
+    assert [group["step"] for group in groups if group["fate"] == "trained"] == [1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("tasks", [4, 1000])
+async def test_a_run_in_which_everything_is_filtered_stops_and_says_why(train, tmp_path, tasks):
+    with pytest.raises(RunError, match=r"dynamic_filtering drops the groups.*mean reward of 1"):
+        await train(["flat"] * tasks, FILTERING)
+    assert len(read_lines(tmp_path / "run/groups.jsonl")) < 70

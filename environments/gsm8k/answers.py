@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-_MARKER = re.compile(r"####|\\boxed\s*\{|\banswer(?:\s+is|\W{0,2}:)", re.IGNORECASE)
+_MARKER = re.compile(r"####(?=[\s*]*[^\w\n]{0,3}\d)|\\boxed\s*\{|\banswer(?:\s+is|\W{0,2}:)", re.IGNORECASE)
 _CURRENCY = r"[$€£¥₹]"
 # A minus sign directly after a word or a bracket is a subtraction or a hyphen.
 _NUMBER = re.compile(

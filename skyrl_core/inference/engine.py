@@ -93,8 +93,8 @@ class Engine:
         settings = self._settings
         arguments = settings.vllm_arguments | settings.fixed_arguments()
         if settings.device == "cpu":
-            # The smallest block that its attention takes, so that short prompts cache.
-            arguments |= {"block_size": -(-arguments.get("block_size", 32) // 32) * 32, "enforce_eager": True}
+            # Only whole blocks are cached, and each sample of a group computes the rest of the prompt again.
+            arguments = {"block_size": 8} | arguments | {"enforce_eager": True}
         self._recorder = Recorder()
         loggers = [lambda *_, **__: self._recorder]
         if settings.exports_to_ray:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import register_fsdp_forward_method
-from torch.nn.functional import embedding, linear
+from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
+from skyrl_core.cpu_linear import linear
 from skyrl_core.learner.packing import NOT_KEPT, PackedBatch
 
 

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from skyrl_core import cpu_linear
 from skyrl_core.learner.attention import PACKED_ATTENTION
 
 
@@ -49,6 +50,8 @@ def sharded_model(
     )
     model.requires_grad_(trained)
     prepare(model)
+    if device == "cpu":
+        cpu_linear.use_in(model)
     # The engine samples without dropout. Only the layers' own flag is set, since it gates checkpointing.
     model.eval()
     layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]

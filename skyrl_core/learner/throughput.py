@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from skyrl_core.cpu_linear import linear
 from skyrl_core.learner.packing import PackedBatch
 
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
@@ -65,6 +66,6 @@ class Meter:
         matrix = torch.ones(size, size, dtype=dtype, device=self._device)
         for _ in range(8):
             began = time.perf_counter()
-            (matrix @ matrix)[0, 0].item()
+            linear(matrix, matrix)[0, 0].item()
             self._peak = max(self._peak, 2 * size**3 / (time.perf_counter() - began))
         return self._peak

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import distribute_tensor
 
 from skyrl_core.algorithms.losses import LossSettings
 from skyrl_core.learner import attention
@@ -65,10 +66,22 @@ def awkward_groups(with_kept_sets):
 
 
 def _full(learner, attribute):
+    weights = learner.trained.weights
+    if learner._critic:
+        weights = weights | {f"critic.{name}": weight for name, weight in learner._critic.trained.weights.items()}
     return {
         n: getattr(p, attribute).to(p.device_mesh.device_type).full_tensor().detach().cpu().clone()
-        for n, p in learner.trained.weights.items()
+        for n, p in weights.items()
     }
+
+
+@torch.no_grad()
+def _move_adapter(learner):
+    """B starts at 0, where the adapter has no effect and A no gradient."""
+    for name, weight in learner.trained.weights.items():
+        if "lora_B" in name:
+            drawn = 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name)))
+            weight.copy_(distribute_tensor(drawn, weight.device_mesh, weight.placements))
 
 
 def run_rank(rank, ranks, folder, model_dir, device, cases):
@@ -96,13 +109,28 @@ def run_rank(rank, ranks, folder, model_dir, device, cases):
         if plain_descent:  # Adam turns the rounding of a gradient near 0 into a whole step
             changes["optimizer"] = OptimizerSettings("SGD", weight_decay=0, max_grad_norm=OPTIMIZER["max_grad_norm"])
         learner = Learner(replace(base, **changes | {"policy": replace(base.policy, **changes.get("policy", {}))}))
+        if learner._settings.lora:
+            _move_adapter(learner)
+            results["start", name] = _full(learner, "data")
+            learner.export(folder / f"{name} merged")
+            learner.export(folder / f"{name} adapter", adapter_only=True)
         trained = [episode for episode in awkward_groups(True)[0] if episode.treatment == "passthrough"]
         results["logprobs", name] = learner.logprobs([Sample(e.branches, 0, 0) for e in trained])  # leaves no trace
         if steps:
-            metrics = [learner.step(plans[rank], 1.0 if plain_descent else OPTIMIZER["lr"]) for _ in range(steps)]
-            results[name] = (metrics, _full(learner, "data"))
+            step = partial(learner.step, plans[rank], 1.0 if plain_descent else OPTIMIZER["lr"], None, OPTIMIZER["lr"])
+            results[name] = ([step() for _ in range(steps)], _full(learner, "data"))
+            if "resumed" in name:
+                learner.state.save(folder / name)
+                wait_until((folder / name / f"rank_{rank}.json").exists, 60)
+                successor = Learner(learner._settings)
+                successor.state.load(folder / name)
+                again = [(each.step(*step.args), _full(each, "data")) for each in (learner, successor)]
+                results["again", name] = again
         else:
-            results[name] = (learner.accumulate(learner.score(plans[rank])[0][0]), _full(learner, "grad"))
+            (batch, *_), metrics = learner.score(plans[rank])
+            metrics |= learner.accumulate(batch)
+            metrics |= {"critic/loss": learner.accumulate_for_critic(batch)} if learner._critic else {}
+            results[name] = (metrics, _full(learner, "grad"))
         results["speed", name] = learner.meter.take(1)
     if rank == 0:
         torch.save(results, folder / "results")

@@ -133,10 +133,11 @@ class Rank:
     async def logprobs(self, branches):
         return [-1.0 for branch in branches for _ in branch[0].reply.token_ids]
 
-    async def train(self, plans, lr, stop_file):
+    async def train(self, plans, rates, stop_file):
         await CURRENT.run.reached("train", plans)
         tokens = sum(episode.length for plan in plans for batch in plan for episode in batch)
-        return {"policy/updated": float(bool(tokens)), "policy/trained_tokens": tokens}
+        metrics = {"policy/lr": rates.policy, "policy/entropy": 0.1}
+        return metrics | {"policy/updated": float(bool(tokens)), "policy/trained_tokens": tokens}
 
 
 class Questions:

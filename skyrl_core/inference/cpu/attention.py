@@ -1,7 +1,7 @@
 """Paged attention in torch. A cache is `[blocks, kv_heads, block_size, head_size]`."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,18 @@ class Cohort:
     requests: Tensor  # [R]
     tokens: Tensor  # [R, Q], positions in the batch
     distance: Tensor  # [R, 1, Q, K], how far each key lies behind each query
+    _plans: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def plan(self, block_table: Tensor, cache: Tensor, heads: int, window: int) -> tuple[Tensor, Tensor]:
+        """The pages to read, by request and key head, and the mask. Every layer with this window has the same."""
+        if window not in self._plans:
+            _, key_heads, block_size, _ = cache.shape
+            blocks = block_table[self.requests, : -(-self.distance.shape[-1] // block_size)]
+            pages = blocks[:, None] * key_heads + torch.arange(key_heads)[:, None]
+            hidden = (self.distance < 0) | (self.distance >= window) if window > 0 else self.distance < 0
+            mask = cache.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+            self._plans[window] = pages, mask.repeat(1, 1, heads // key_heads, 1) if mask.shape[2] == 1 else mask
+        return self._plans[window]
 
 
 def cpu_attn_get_scheduler_metadata(
@@ -65,16 +77,17 @@ def cpu_attention_with_kv_cache(
     if not causal or softcap or alibi_slopes is not None or s_aux is not None:
         raise NotImplementedError("The CPU engine has only causal attention, without ALiBi, soft caps or sinks")
     for cohort in scheduler_metadata:
-        length = cohort.distance.shape[-1]
-        blocks = block_table[cohort.requests, : -(-length // key_cache.shape[2])]
-        # `index_select` copies whole blocks, where indexing would copy one number at a time.
-        pages = (
-            cache.index_select(0, blocks.flatten()).unflatten(0, blocks.shape) for cache in (key_cache, value_cache)
-        )
-        keys, values = (tensor.transpose(1, 2).flatten(2, 3)[:, :, :length] for tensor in pages)
-        visible = cohort.distance >= 0
-        if sliding_window > 0:
-            visible &= cohort.distance < sliding_window
-        queries = query[cohort.tokens].transpose(1, 2)
-        attended = scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
-        output[cohort.tokens] = attended.transpose(1, 2)
+        pages, mask = cohort.plan(block_table, key_cache, query.shape[1], sliding_window)
+        # `index_select` copies whole pages, where indexing would copy one number at a time.
+        read = (cache.flatten(0, 1).index_select(0, pages.flatten()) for cache in (key_cache, value_cache))
+        keys, values = (each.view(*pages.shape[:2], -1, each.shape[-1])[:, :, : mask.shape[-1]] for each in read)
+        tokens = cohort.tokens.flatten()
+        queries = query.index_select(0, tokens)
+        if cohort.tokens.shape[1] == 1:  # the heads that share keys go as one head's queries, which reads those once
+            grouped = queries.unflatten(1, (keys.shape[1], -1))
+            attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        else:
+            by_head = queries.unflatten(0, cohort.tokens.shape).transpose(1, 2)
+            attended = scaled_dot_product_attention(by_head, keys, values, mask, scale=scale, enable_gqa=True)
+            attended = attended.transpose(1, 2)
+        output.index_copy_(0, tokens, attended.reshape(queries.shape))

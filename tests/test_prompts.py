@@ -1,0 +1,199 @@
+"""Prompt files as people save them, and the graders."""
+
+import csv
+import io
+import json
+from fractions import Fraction
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from environments.gsm8k.answers import final_answer
+from environments.gsm8k.environment import Gsm8k
+from environments.prompts.environment import Prompts, without_reasoning
+from environments.prompts.rows import Problem
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+from skyrl_core.tables import find_files, read_rows
+from tests.support.jobs import ROOT
+
+GSM8K = ROOT.parent / "shared/data/gsm8k"
+ROWS = [{"question": 'Zoë has 9, and "twice" that;\nhow many?', "answer": "18"}, {"question": "Half?", "answer": "0.5"}]
+NUMBERS = [row | {"answer": float(row["answer"])} for row in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("question", "answer"), rows=ROWS):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *map(dict.values, rows)]
+    )
+    return text.getvalue()
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content := io.BytesIO())
+    return content.getvalue()
+
+
+def load(folder, name, content, kind=Prompts, **settings):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    config = Config.model_validate({"data": {"train_data": [str(folder / name)], "prompts": settings}})
+    return kind.load_tasks(config, "train")
+
+
+SAVED = {
+    "bom.jsonl": "\ufeff" + JSONL,
+    "joined boms.jsonl": "\ufeff" + JSONL.replace("}\n", "}\n\ufeff", 1),
+    "crlf.jsonl": JSONL.replace("\n", "\r\n"),
+    "blank lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
+    "no last newline.JSONL": JSONL.strip(),
+    "powershell.jsonl": JSONL.encode("utf-16"),
+    "capitals.jsonl": JSONL.replace('"question"', '"Question"').replace('"answer"', '"ANSWER"'),
+    "numbers.jsonl": JSONL.replace('"18"', "18").replace('"0.5"', "0.50"),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "lines.json": JSONL,
+    "list.json": json.dumps(NUMBERS, indent=1),
+    "plain.csv": table(),
+    "excel.csv": "\ufeff" + table(";", ("Question ", " Answer")).replace("\n", "\r\n") + ";\r\n\r\n",
+    "declared.csv": "sep=;\n" + table(";"),
+    "empty columns.csv": table(header=("question", "answer", ""), rows=[row | {"": ""} for row in ROWS]),
+    "tabs.tsv": table("\t").encode("utf-16"),
+    "numbers.parquet": parquet(NUMBERS),
+    "chat.parquet": parquet(
+        [{"prompt": [{"role": "user", "content": r["question"]}], "answer": r["answer"]} for r in ROWS]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them_give_the_same_tasks(tmp_path, name):
+    tasks = load(tmp_path, name, SAVED[name])
+    assert tasks == load(tmp_path, "clean.jsonl", JSONL)
+    assert [{"question": p.question, "answer": p.answer} for p in map(Problem.of, tasks)] == ROWS
+
+
+@given(
+    st.lists(st.lists(st.text('a,;"\t\n é', max_size=6), min_size=2, max_size=2), max_size=4), st.sampled_from(",;\t")
+)
+def test_a_csv_gives_back_its_cells(tmp_path_factory, cells, delimiter):
+    rows, path = [{"question": a, "answer": b} for a, b in cells], tmp_path_factory.getbasetemp() / "cells.csv"
+    path.write_text(table(delimiter, rows=rows))
+    assert [row.values for row in read_rows(path)] == [row for row in rows if "".join(row.values()).strip()]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"question": "cut', "a.jsonl, line 4: not JSON"),
+        ("a.jsonl", JSONL + "[1]", "line 3: it is list"),
+        ("a.jsonl", JSONL + '{"question": " ", "answer": 1}', "line 3: its prompt is empty"),
+        ("a.jsonl", JSONL + '{"question": "Why?"}', "line 3: it has no answer"),
+        (
+            "a.jsonl",
+            '{"text": "Why?"}',
+            "line 1: it has no column prompt or .*, but text; set data.prompts.prompt_column",
+        ),
+        ("a.jsonl", '{"messages": [{"role": "bot"}]}', "line 1: each message needs a role"),
+        ("a.jsonl", '{"question": "\\ud800", "answer": 1}', "line 1: .*surrogates"),
+        ("a.jsonl", "\n", "a.jsonl has no rows"),
+        ("a.json", '[\n{"question": 1},\n{]', "a.json, line 3: not JSON"),
+        ("a.csv", table() + "One, two,3\n", "a.csv, line 5: it has more cells than the header"),
+        ("a.csv", table() + '"Open,3\nNext,4\n', "a.csv, line 5: a quotation mark"),
+        ("a.csv", table().encode("cp1252"), "a.csv, line 2: this is not UTF-8"),
+        ("a.csv", "Question,question\n", "two columns are called question"),
+        ("a.parquet", parquet(ROWS)[:-9], "not a whole parquet file"),
+        ("a.xlsx", b"PK", "does not end in one of"),
+    ],
+)
+def test_a_bad_row_names_its_file_and_line(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"data.train_data: .*{message}"):
+        load(tmp_path, name, content)
+
+
+def test_columns_are_mapped_and_the_rest_of_the_row_is_kept(tmp_path):
+    rows = [{"Text": text, "reward_spec": {"ground_truth": 4}, "level": 2} for text in "abc"]
+    settings = {"prompt_column": "TEXT", "answer_column": "reward_spec.ground_truth", "system_prompt": "Be brief."}
+    tasks = load(tmp_path, "a.parquet", parquet(rows), max_train_rows=2, **settings)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "b"}]
+    assert Problem.of(tasks[-1]) == Problem(messages, "4", {"reward_spec": {"ground_truth": 4}, "level": 2})
+
+
+def test_a_hub_datasets_splits_and_subsets_are_kept_apart(tmp_path, monkeypatch):
+    for name in ("main/train-0.parquet", "main/train-1.parquet", "main/test-0.parquet", "socratic/train-0.parquet"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"openai/gsm8k": tmp_path}[name])
+    for source in ("openai/gsm8k:main", "openai/gsm8k:main/train", str(tmp_path / "main")):
+        assert [file.name for file in find_files(source, "train")] == ["train-0.parquet", "train-1.parquet"]
+    assert find_files("openai/gsm8k:main", "val") == [tmp_path / "main/test-0.parquet"]
+    for source, message in [
+        ("openai/gsm8k", "several sets"),
+        ("openai/none", "no such dataset"),
+        ("tests/x", "not exist"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            find_files(source, "train")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("3 + 4 = 7\n#### 1,234,567", 1234567),
+        ("#### -12", -12),
+        ("It costs $1,250.50.", Fraction(2501, 2)),
+        ("She loses -$5", -5),
+        ("So $-5", -5),
+        ("It falls to \u22123 degrees", -3),
+        ("10-3", 3),
+        ("#### +8", 8),
+        (r"So $\boxed{\$1{,}000}$ in 2 days", 1000),
+        (r"\boxed{\text{18 eggs}} for 3 days", 18),
+        (r"\boxed{-\frac{1}{2}}", Fraction(-1, 2)),
+        (r"First \boxed{3}, but no: \boxed{4}", 4),
+        ("The answer is **€18.00**, after 2 days = 48 hours.", 18),
+        ("The answer is 9 * 2 = 18.", 18),
+        ("#### Step 1\nAdd 2 and 3.\n#### Step 2\nThat makes 5.", 5),
+        ("**Answer:**\n42 apples in 3 bags", 42),
+        ("1,2,3", 3),
+        ("It ends here.5", 5),
+        ("#### .5", Fraction(1, 2)),
+        ("No idea", None),
+        ("#### 1/0", None),
+        ("9" * 9999, None),
+    ],
+)
+def test_final_answers(text, expected):
+    assert final_answer(text) == expected
+
+
+def test_the_plain_grader_and_reasoning():
+    def grade(reply, answer):
+        return Prompts(Config(), None).grade(without_reasoning(reply), Problem([], answer, {}))
+
+    assert [grade(*pair) for pair in [(" new  York\n", "New York"), ("18.0", "18"), ("<think>4</think> 5", "5")]] == [
+        1
+    ] * 3
+    assert [grade(*pair) for pair in [("York", "New York"), ("19", "18"), ("<think>5", "5"), ("5", None)]] == [0] * 4
+
+
+def test_gsm8k_needs_a_number(tmp_path):
+    with pytest.raises(UserError, match="line 1: it has no answer with a number"):
+        load(tmp_path, "a.jsonl", '{"question": "Why?", "answer": "Because"}', Gsm8k)
+
+
+@pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K in ../shared/data")
+def test_the_grader_accepts_every_gsm8k_solution_and_rejects_it_with_another_answer():
+    config = Config.model_validate({"data": {"train_data": [str(GSM8K)], "val_data": [str(GSM8K)]}})
+    problems = [Problem.of(task) for split in ("train", "val") for task in Gsm8k.load_tasks(config, split)]
+    grade = Gsm8k(config, None).grade
+    assert len(problems) == 8792
+    for problem in problems:
+        steps, _, written = problem.answer.rpartition("#### ")
+        number = int(written.replace(",", ""))
+        assert grade(problem.answer, problem) == grade(f"{steps}\\boxed{{{number}}}", problem) == 1
+        assert not any(
+            grade(f"{steps}#### {other}", problem) for other in {number + 1, -number, 10 * number} - {number}
+        )

@@ -1,0 +1,141 @@
+"""Reward sources and penalties, with a real reward model and a judge on loopback."""
+
+import asyncio
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from skyrl_core.config import rewards
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+from skyrl_core.gateway.record import TokenRecord
+from skyrl_core.gateway.template import ChatTemplate
+from skyrl_core.inference.reward_model import RewardModel
+from skyrl_core.rollout.rewarding import Rewarder
+from skyrl_core.tracking.metrics import reward_metrics
+from skyrl_core.trajectory import Episode, GroupSummary, Reply, Task
+from tests.support.judges import StandInJudge
+from tests.support.models import save_tiny_model
+
+pytestmark = pytest.mark.slow
+CHAT = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "abcdefghi"}]
+
+
+def from_details(episode):
+    return torch.tensor(float(episode.details["ground_truth"]), dtype=torch.bfloat16)
+
+
+async def length(episode):
+    return len(episode.reply)
+
+
+@pytest.fixture
+def reward(tokenizer):
+    async def run(settings, ending="stop", truth="0.5", evaluation=False, model=None):
+        record = TokenRecord(template := ChatTemplate(tokenizer, [tokenizer.eos_token_id]))
+        ids = template.encode(CHAT[1]["content"])
+        record.add(record.prompt(template.render(CHAT[:1], {})), Reply(ids, [0.0] * 9, [0] * 9, None, ending), CHAT[:1])
+        rewarder = Rewarder(Config.model_validate({"rewards": settings}))
+        rewarder.model = model
+        episode, task = Episode(record.branches, 1.0), Task("t", "", evaluation)
+        return await rewarder.reward(episode, task, record.chat, {"ground_truth": truth})
+
+    return run
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-loopback")
+    monkeypatch.setattr("skyrl_core.rollout.judge._FIRST_WAIT_SEC", 0.0)
+    with StandInJudge() as server:
+        server.settings = {"model": "openai/judge", "api_base": server.url, "rubric": "Be {brief}.", "max_retries": 1}
+        yield server
+
+
+@pytest.fixture(scope="module")
+def scorer(tmp_path_factory):
+    folder = save_tiny_model(tmp_path_factory.mktemp("scorer"), "llama", max_position_embeddings=64, mean=1.0, std=2.0)
+    shutil.copytree(folder, folder.with_name("language model"))
+    model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).eval()
+    model.config.pad_token_id = model.config.eos_token_id
+    model.save_pretrained(folder)
+    return folder, model
+
+
+async def test_sources_combine_by_weight_and_penalties_follow(reward, judge, scorer, tokenizer):
+    actor = RewardModel(rewards.RewardModel(normalize=True))
+    await actor.start(str(scorer[0]))
+    ids = tokenizer.apply_chat_template(CHAT, return_tensors="pt")["input_ids"]
+    expected = (scorer[1].score(scorer[1].model(ids).last_hidden_state[0, -1]).item() - 1) / 2
+    judge.answers = ['It wrote {"score": 1}, so:\n```json\n{"reasoning": "{", "score": 0.25}\n```']
+    settings = {
+        "verifier_weight": 2,
+        "function": {"path": f"{__name__}:from_details", "weight": -1},
+        "model": {"path": "scorer", "weight": 3},
+        "judge": judge.settings | {"weight": 4},
+        "overlong": {"buffer_tokens": 2, "max_tokens": 10},
+        "stop_properly_coef": 0.5,
+    }
+    episode, score = await reward(settings, "length", model=actor.score), 2 - 0.5 + 3 * expected + 1
+    assert episode.sources == pytest.approx(
+        {"verifier": 1, "function": 0.5, "model": expected, "judge": 0.25}, abs=1e-6
+    )
+    assert (episode.score, episode.reward) == pytest.approx((score, (score - 0.5) / 2), abs=1e-5)
+    metrics = reward_metrics([GroupSummary([episode.summary()], 0, "")])
+    assert (metrics["reward/avg_raw_reward"], metrics["reward/avg_before_penalties"]) == (episode.reward, episode.score)
+    assert metrics["reward/sources/judge"] == 0.25
+    instructions, material = judge.asked[0]
+    assert "Be {brief}." in instructions and json.loads(material) == {"conversation": CHAT, "ground_truth": "0.5"}
+    assert (await reward(settings, model=actor.score)).reward == episode.score - 0.5
+    assert (await reward(settings, "length", evaluation=True, model=actor.score)).reward == episode.score
+
+
+async def test_a_function_may_be_async(reward):
+    assert (await reward({"function": {"path": f"{__name__}:length"}})).reward == 10
+
+
+@pytest.mark.parametrize(
+    ("truth", "error"), [("nan", "NonFiniteReward"), ("inf", "NonFiniteReward"), ("?", "RewardFunctionError")]
+)
+async def test_a_function_that_gives_no_number_masks_its_episode(reward, truth, error):
+    episode = await reward({"function": {"path": f"{__name__}:from_details"}}, truth=truth)
+    assert (episode.reward, episode.treatment) == (None, "mask")
+    assert reward_metrics([GroupSummary([episode.summary()], 0, "")])[f"reward/errors/{error}"] == 1
+
+
+@pytest.mark.parametrize("answer", [500, "Good.", '{"score": 7}', json.dumps({"score": math.nan}), '{"grade": 1}'])
+async def test_a_judge_is_asked_again_and_its_failure_masks(reward, judge, answer):
+    judge.answers = [answer, answer, answer, '{"score": 1}']
+    episode = await reward({"judge": judge.settings})
+    assert (episode.reward, episode.treatment, episode.error, len(judge.asked)) == (None, "mask", "JudgeError", 2)
+    assert (await reward({"judge": judge.settings})).reward == 2
+
+
+async def test_a_reward_model_that_is_away_hangs_or_fails_masks(reward, scorer):
+    await (actor := RewardModel(rewards.RewardModel())).start(str(scorer[0]))
+    with pytest.raises(ValueError, match="the reward model reads 64"):
+        await actor.score(CHAT * 9)
+    for model in (None, lambda _: asyncio.Event().wait(), lambda messages: actor.score(messages * 9)):
+        episode = await reward({"model": {"path": "scorer", "timeout_sec": 0.05}}, model=model)
+        assert (episode.reward, episode.treatment, episode.error) == (None, "mask", "RewardModelError")
+
+
+async def test_a_model_without_a_trained_head_is_refused(scorer):
+    with pytest.raises(UserError, match=r"no score\.weight, so its scores would be random"):
+        await RewardModel(rewards.RewardModel()).start(str(scorer[0].with_name("language model")))
+
+
+async def test_a_classifier_without_a_template_gives_its_labels_probability(tmp_path, tokenizer):
+    labels = {"id2label": {0: "bad", 1: "good"}, "pad_token_id": 0}
+    model = AutoModelForSequenceClassification.from_pretrained(save_tiny_model(tmp_path, "qwen3", **labels)).eval()
+    model.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    with pytest.raises(UserError, match="label must be bad or good"):
+        await RewardModel(rewards.RewardModel()).start(str(tmp_path))
+    await (actor := RewardModel(rewards.RewardModel(label="good"))).start(str(tmp_path))
+    expected = model(**tokenizer("hello", "abcdefghi", return_tensors="pt")).logits.softmax(1)[0, 1]
+    assert await actor.score(CHAT) == pytest.approx(expected.item(), abs=1e-6)
