@@ -20,8 +20,9 @@ trainer:
   micro_train_batch_size_per_gpu: 40
   max_micro_batch_tokens: 4096
   gradient_checkpointing: false
-  max_steps: 16
-  eval_interval: 16
+  max_steps: 12
+  eval_interval: 12
+  ckpt_interval: 12
   max_ckpts_to_keep: 1
 
 generator:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-MOST_BEFORE, LEAST_AFTER, MOST_MINUTES = 0.35, 0.75, 15
+MOST_BEFORE, LEAST_AFTER, MOST_MINUTES = 0.35, 0.75, 6
 
 
 def meets_the_bar(seed: int) -> bool:

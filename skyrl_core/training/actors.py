@@ -46,6 +46,9 @@ class Actors:
                 "OMP_NUM_THREADS": str(max(1, self.layout.cpus_per_node // peers)),
                 "OMP_WAIT_POLICY": "PASSIVE",
             }
+            if getattr(kind, "holds_a_model", False) and "GLIBC_TUNABLES" not in os.environ:
+                # Every step takes its tensors' memory anew, and in small pages that can cost as much as the arithmetic.
+                variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
         remote = ray.remote(kind).options(num_cpus=0, runtime_env={"env_vars": variables}, **options)
         actor = remote.remote(*arguments, self._logs / f"{name}.log")
         self.names[actor] = name
