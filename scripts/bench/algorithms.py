@@ -1,20 +1,23 @@
-"""Trains a tiny random model with each estimator, each loss and LoRA, as whole jobs, and prints the curves.
+"""Trains a tiny random model with each estimator, each loss and LoRA through the real loop, and prints the curves.
 
 A prompt asks for digits or for capitals, and the reward is the share of the reply's characters that are such.
+Starting the actors takes longer than a run, so the runs share them, and each builds its own learner.
 """
 
 import argparse
+import asyncio
 import json
 import string
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
 from environments.prompts.environment import Prompts
+from skyrl_core.config.load import load_config
+from skyrl_core.process import collect_less_often, stop_phoning_home
 
-STEPS, LEAST_GAIN = 40, 0.3
+STEPS, LEAST_GAIN = 30, 0.3
 ALGORITHM = "trainer.algorithm"
 KINDS = {"digits": string.digits, "CAPITALS": string.ascii_uppercase}
 ESTIMATORS = ["rloo_n", "grpo", "dr_grpo", "rloo", "reinforce", "reinforce_baseline", "gae"]
@@ -33,7 +36,7 @@ class Characters(Prompts):
         return sum(character in problem.answer for character in reply) / max(len(reply), 1)
 
 
-def curve(folder, name):
+def config_of(folder, name):
     options = [
         f"experiments_dir={folder}",
         "environment_class=scripts.bench.algorithms:Characters",
@@ -47,27 +50,76 @@ def curve(folder, name):
         "generator.sampling_params={max_generate_length:2,temperature:1.0,top_p:1.0,top_k:-1}",
         *RUNS[name],
     ]
-    subprocess.run([sys.executable, "-m", "entrypoints.main", *options], check=True, stdout=subprocess.DEVNULL)
-    return [json.loads(line) for line in (folder / name / "metrics.jsonl").read_text().splitlines()]
+    return load_config(options)
+
+
+def rebuild(rank, config):
+    from skyrl_core.learner.learner import Learner
+    from skyrl_core.training.learner_settings import learner_settings
+
+    rank._learner = Learner(learner_settings(config, rank._model, rank._layout.device))
+    rank._sender._transfer.shutdown()
+    rank._prepare_to_send()
+
+
+async def curves(folder, names):
+    from skyrl_core.publishing.publisher import Publisher
+    from skyrl_core.tracking.progress import Progress
+    from skyrl_core.tracking.run_folder import RunFolder
+    from skyrl_core.training.fleet import Fleet
+    from skyrl_core.training.job import load_tasks
+    from skyrl_core.training.layout import plan_layout
+    from skyrl_core.training.loop import TrainingLoop
+    from skyrl_core.training.model_source import find_model
+    from skyrl_core.training.ray_cluster import cluster_nodes
+    from skyrl_core.training.resume import Start
+
+    class SharedFleet(Fleet):
+        async def start(self):
+            await (self.call_all(self.ranks, "__ray_call__", rebuild, config) if self.ranks else super().start())
+
+        async def close(self):
+            if name == names[-1]:
+                await super().close()
+
+    fleet = None
+    for name in names:
+        config = config_of(folder, name)
+        model, run = find_model(config), RunFolder(config)
+        run.create()
+        fleet = fleet or SharedFleet(config, model, plan_layout(config, cluster_nodes([]), model), run.path)
+        rest = run, Progress("ERROR"), Start("", ""), Publisher(config, run.path)
+        await TrainingLoop(config, model, fleet, *load_tasks(config), *rest).run()
+        yield name, list(run.rows.values())
+
+
+async def misses(folder, names):
+    missed = []
+    for sharing in ([name for name in names if name != "lora"], ["lora"] * ("lora" in names)):
+        async for name, steps in curves(folder, sharing):
+            rewards = [fmean(row["reward/avg_raw_reward"] for row in steps[at : at + 5]) for at in range(0, STEPS, 5)]
+            clipped = fmean(row["policy/clip_fraction"] for row in steps)
+            print(f"| `{name}` | {' '.join(f'{reward:.2f}' for reward in rewards)} | {clipped:.1%} |", flush=True)
+            if rewards[-1] - rewards[0] < LEAST_GAIN or (clipped > 0) == (name == "importance_sampling"):
+                missed.append(name)
+    return missed
 
 
 def main():
-    from tests.support.models import save_tiny_model
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", choices=list(RUNS))
-    names, folder, missed = parser.parse_args().runs or RUNS, Path(tempfile.mkdtemp(prefix="algorithms-")), []
+    names, folder = parser.parse_args().runs or list(RUNS), Path(tempfile.mkdtemp(prefix="algorithms-"))
+    stop_phoning_home()
+    collect_less_often()
+    from skyrl_core.training.ray_cluster import ray_cluster
+    from tests.support.models import save_tiny_model
+
     print(f"Run folders: {folder}\nMean reward over each 5 steps, and the share of tokens that were clipped:")
     save_tiny_model(folder / "model", "qwen3", tie_word_embeddings=False)
-    rows = [{"prompt": kind * 6, "answer": characters} for kind, characters in KINDS.items()] * 2 * STEPS
+    rows = [{"prompt": kind * 2, "answer": characters} for kind, characters in KINDS.items()] * 2 * STEPS
     (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    for name in names:
-        steps = curve(folder, name)
-        rewards = [fmean(row["reward/avg_raw_reward"] for row in steps[at : at + 5]) for at in range(0, STEPS, 5)]
-        clipped = fmean(row["policy/clip_fraction"] for row in steps)
-        print(f"| `{name}` | {' '.join(f'{reward:.2f}' for reward in rewards)} | {clipped:.1%} |", flush=True)
-        if rewards[-1] - rewards[0] < LEAST_GAIN or (clipped > 0) == (name == "importance_sampling"):
-            missed.append(name)
+    with ray_cluster():
+        missed = asyncio.run(misses(folder, names))
     sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)
 
 
