@@ -41,11 +41,8 @@ class Actors:
             # torch asks the name server about loopback's IPv6 form, for a log line. These actors need no DNS.
             variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
         if self.layout.device == "cpu":
-            # Learner and engines take turns on the same cores, where threads that spin would starve the other.
-            variables |= {
-                "OMP_NUM_THREADS": str(max(1, self.layout.cpus_per_node // peers)),
-                "OMP_WAIT_POLICY": "PASSIVE",
-            }
+            # A thread that spins for long starves other actors, and one that sleeps at once is slow to wake.
+            variables |= {"OMP_NUM_THREADS": str(max(1, self.layout.cpus_per_node // peers)), "GOMP_SPINCOUNT": "20000"}
             if getattr(kind, "holds_a_model", False) and "GLIBC_TUNABLES" not in os.environ:
                 # Every step takes its tensors' memory anew, and in small pages that can cost as much as the arithmetic.
                 variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"

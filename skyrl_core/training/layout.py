@@ -34,6 +34,7 @@ class Layout:
     """The engines sit on the ranks' GPUs, in order."""
     single_node: bool
     cpus_per_node: int
+    """For the ranks' threads, and as many for the engines'. Where the two work at once, each has half of the node."""
     kv_cache_bytes: int | None
     ranks: int
     """0 where nothing is trained."""
@@ -116,7 +117,9 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, *, tr
         transport=generator.weight_sync_backend if gpus and not shares else "gloo",
         shares_gpus=shares,
         single_node=len(nodes) == 1 and (local or all(map(is_loopback, generator.remote_inference_engine_urls))),
-        cpus_per_node=max(1, min(node.cpus for node in nodes)),
+        cpus_per_node=max(
+            1, min(node.cpus for node in nodes) // (2 if trains and local and config.max_staleness else 1)
+        ),
         kv_cache_bytes=cache,
         ranks=config.learner_ranks if trains else 0,
         engine_size=generator.inference_engine_tensor_parallel_size,

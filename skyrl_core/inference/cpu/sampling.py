@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+_BLOCK = 128
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: Any) -> Tensor:
@@ -43,6 +46,17 @@ def gumbel_sample_cpu(
     uniform = torch.tensor(
         [random.Random(f"{seed}/{position}").random() for seed, position in keys], dtype=torch.float64
     )
-    cumulative = logits.softmax(-1, dtype=torch.float32).cumsum(-1, dtype=torch.float64)
-    sampled = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True).flatten()
+    # First a block and then a token in it, since a running sum over the whole vocabulary is slow.
+    blocks = pad(logits.softmax(-1, dtype=torch.float32), (0, -logits.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    block, uniform = _invert(blocks.sum(-1), uniform)
+    sampled = block * _BLOCK + _invert(blocks[torch.arange(len(block)), block], uniform)[0]
     return torch.where(greedy, logits.argmax(-1), sampled) if greedy.any() else sampled
+
+
+def _invert(shares: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The share that each number in [0, 1) falls into, and how far into it."""
+    cumulative = pad(shares.cumsum(-1, dtype=torch.float64), (1, 0))
+    point = uniform[:, None].clamp(max=1 - 2**-40) * cumulative[:, -1:]
+    index = torch.searchsorted(cumulative, point, right=True) - 1
+    start, end = cumulative.gather(1, index), cumulative.gather(1, index + 1)
+    return index[:, 0], ((point - start) / (end - start))[:, 0]
