@@ -57,7 +57,8 @@ def test_truncation_keeps_what_transformers_keeps():
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_samples_follow_the_distribution_whatever_the_batch(varying):
-    draws, probabilities = 5000, torch.tensor([0, 0.5, 0, 0.3, 0.2, 0])
+    draws, probabilities = 5000, torch.zeros(500)
+    probabilities[[1, 127, 128, 130, 499]] = torch.tensor([0.3, 0.2, 0.1, 0.25, 0.15])
     slots, logits = torch.arange(draws), probabilities.log().repeat(draws, 1)
     seeds, positions = (slots, slots * 0) if varying == "seed" else (slots * 0, slots)
 
@@ -67,7 +68,7 @@ def test_samples_follow_the_distribution_whatever_the_batch(varying):
         )
 
     tokens = sample(slice(None))
-    shares = tokens.bincount(minlength=6) / draws
+    shares = tokens.bincount(minlength=500) / draws
     assert shares.tolist() == pytest.approx(probabilities.tolist(), abs=0.025)
     assert not shares[probabilities == 0].any()
     assert torch.equal(sample(slice(100, 150)), tokens[100:150])
