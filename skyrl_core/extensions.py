@@ -1,9 +1,17 @@
 """The user's own functions and classes, which the config names as `module:name`."""
 
+import asyncio
 import pkgutil
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any
 
 from skyrl_core.errors import UserError
+
+
+def is_import_path(name: str) -> bool:
+    return ":" in name or "." in name
 
 
 def load_extension(key: str, path: str) -> Any:
@@ -14,3 +22,18 @@ def load_extension(key: str, path: str) -> Any:
     if not callable(found):
         raise UserError(f"{key}={path} is not a function or a class; write it as module:name")
     return found
+
+
+async def in_own_thread[T](function: Callable[..., T], *arguments: Any) -> T:
+    """A user's function may hang, and must then hold no thread of the pool that writes groups and ends sandboxes."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function(*arguments))
+            except BaseException as error:  # its `sys.exit` must not end the worker
+                result.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)

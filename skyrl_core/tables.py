@@ -16,7 +16,7 @@ from skyrl_core.errors import UserError
 MOST_TEXT_BYTES = 2**31
 SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
-_SPLIT = re.compile(r"[/_-](train|validation|valid|val|dev|test)[-_./]", re.IGNORECASE)
+_SPLIT = re.compile(r"[/_-](train|validation|valid|val|dev|test)(?:ing|set)?\d*[-_./]", re.IGNORECASE)
 _SPLITS = {"train": ["train"], "val": ["validation", "valid", "val", "dev", "test"]}
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
@@ -50,10 +50,10 @@ def find_files(source: str, split: str) -> list[Path]:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(f"there is no such path, and the Hugging Face Hub gave no such dataset ({cause})") from None
     names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
-    return [folder / name for name in _choose([name for name in names if name.startswith(start)], split)]
+    return [folder / name for name in _choose([name for name in names if name.startswith(start)], split, start)]
 
 
-def _choose(names: list[str], split: str) -> list[str]:
+def _choose(names: list[str], split: str, asked_for: str = "") -> list[str]:
     """Where names tell splits apart, held-out rows must not be trained on."""
     by_split: dict[str, list[str]] = {}
     for name in sorted(names):
@@ -64,12 +64,19 @@ def _choose(names: list[str], split: str) -> list[str]:
     if not by_split:
         raise UserError(f"it has no file that ends in {', '.join(SUFFIXES)}")
     wanted = next((name for name in _SPLITS[split] if name in by_split), None)
-    if wanted is None and len(by_split) > 1:
-        raise UserError(f"its files are of several splits, and none is called {' or '.join(_SPLITS[split])}")
+    remedy = "name the files, or on the Hub their start, as in org/name:data/train"
+    if wanted is None and any(name not in asked_for.lower() for name in by_split):
+        raise UserError(f"it has no split called {' or '.join(_SPLITS[split])}; to use another, {remedy}")
     chosen = by_split[next(iter(by_split)) if wanted is None else wanted]
-    if len(kinds := sorted({str(Path(name).with_name(f"*{Path(name).suffix}")) for name in chosen})) > 1:
-        raise UserError(f"it has several sets of files ({', '.join(kinds[:5])}); name one, as in org/name:main/train")
+    if beside := [name for name in by_split.get("", []) if wanted and _kind(name) == _kind(chosen[0])]:
+        raise UserError(f"{beside[0]} is of no split, and {chosen[0]} is; {remedy}")
+    if len(kinds := sorted(set(map(_kind, chosen)))) > 1:
+        raise UserError(f"it has several sets of files ({', '.join(kinds[:5])}); {remedy}")
     return chosen
+
+
+def _kind(name: str) -> str:
+    return str(Path(name).with_name(f"*{Path(name).suffix}"))
 
 
 def read_rows(path: Path) -> Iterator[Row]:

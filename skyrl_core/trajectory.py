@@ -9,6 +9,7 @@ GROUP_DEADLINE = "GroupDeadline"
 WORKER_LOST = "WorkerLost"
 """That of an episode whose group, or one beside it, seems to kill rollout workers."""
 NON_FINITE_REWARD = "NonFiniteReward"
+SOURCE_ERRORS = {"function": "RewardFunctionError", "model": "RewardModelError", "judge": "JudgeError"}
 
 
 @dataclass(frozen=True)

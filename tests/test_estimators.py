@@ -156,6 +156,7 @@ def test_stale_clip(staleness, entropies, expected):
         ("trainer.algorithm.policy_loss_type=gpso", "Did you mean gspo"),
         ("trainer.algorithm.advantage_estimator=ppo", "advantage_estimator=ppo is unknown"),
         ("trainer.algorithm.advantage_estimator=math:nothing", "math:nothing cannot be loaded"),
+        ("trainer.algorithm.policy_loss_type=math.nothing", "math.nothing cannot be loaded"),
         ("rewards.function.path=math", "not a function"),
         ("trainer.algorithm={use_kl_loss:true,use_kl_in_reward:true}", "count twice"),
         ("trainer.policy.optimizer_config.optimizer_kwargs.momentum=0.9", "optimizer_kwargs: .*momentum"),

@@ -98,6 +98,7 @@ def test_a_csv_gives_back_its_cells(tmp_path_factory, cells, delimiter):
         ),
         ("a.jsonl", '{"messages": [{"role": "bot"}]}', "line 1: each message needs a role"),
         ("a.jsonl", '{"question": "\\ud800", "answer": 1}', "line 1: .*surrogates"),
+        ("a.jsonl", '{"question": "Where?", "answer": ["Rome"]}', "line 1: its answer is a list"),
         ("a.jsonl", "\n", "a.jsonl has no rows"),
         ("a.json", '[\n{"question": 1},\n{]', "a.json, line 3: not JSON"),
         ("a.csv", table() + "One, two,3\n", "a.csv, line 5: it has more cells than the header"),
@@ -157,6 +158,9 @@ def test_a_hub_datasets_splits_and_subsets_are_kept_apart(tmp_path, monkeypatch)
         ("The answer is 9 * 2 = 18.", 18),
         ("#### Step 1\nAdd 2 and 3.\n#### Step 2\nThat makes 5.", 5),
         ("**Answer:**\n42 apples in 3 bags", 42),
+        ("\\boxed{18}\nI hope this answer is good for 2 of you", 18),
+        ("#### 1. Find the cost\nSo she pays 18 dollars.", 18),
+        ("#### USD 18\nCheck: 9*2", 18),
         ("1,2,3", 3),
         ("It ends here.5", 5),
         ("#### .5", Fraction(1, 2)),
@@ -179,9 +183,32 @@ def test_the_plain_grader_and_reasoning():
     assert [grade(*pair) for pair in [("York", "New York"), ("19", "18"), ("<think>5", "5"), ("5", None)]] == [0] * 4
 
 
-def test_gsm8k_needs_a_number(tmp_path):
-    with pytest.raises(UserError, match="line 1: it has no answer with a number"):
-        load(tmp_path, "a.jsonl", '{"question": "Why?", "answer": "Because"}', Gsm8k)
+@pytest.mark.parametrize("answer", ["Because", None, "2,5", "1.234,50", "1 000", "1E+06", "So 3.\n#### 2,5"])
+def test_gsm8k_needs_one_clear_number(tmp_path, answer):
+    with pytest.raises(UserError, match="line 1: its answer must be one number"):
+        load(tmp_path, "a.jsonl", json.dumps({"question": "Why?", "answer": answer}), Gsm8k)
+
+
+@pytest.mark.parametrize(
+    ("names", "split", "expected"),
+    [
+        ("training.csv testing.csv", "train", "training.csv"),
+        ("train1.csv test1.csv", "val", "test1.csv"),
+        ("a.csv b.csv", "val", "a.csv b.csv"),
+        ("train.csv meta.json", "train", "train.csv"),
+        ("test.csv", "train", None),
+        ("train.csv", "val", None),
+        ("train.csv more.csv", "train", None),
+    ],
+)
+def test_a_folders_splits_never_mix(tmp_path, names, split, expected):
+    for name in names.split():
+        (tmp_path / name).touch()
+    if expected:
+        assert [file.name for file in find_files(str(tmp_path), split)] == expected.split()
+    else:
+        with pytest.raises(UserError, match="name the files"):
+            find_files(str(tmp_path), split)
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K in ../shared/data")

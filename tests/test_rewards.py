@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import shutil
+import threading
 
 import pytest
 import torch
@@ -11,11 +12,13 @@ from transformers import AutoModelForSequenceClassification
 
 from skyrl_core.config import rewards
 from skyrl_core.config.schema import Config
+from skyrl_core.config.terminal_bench import Harbor
 from skyrl_core.errors import UserError
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.inference.reward_model import RewardModel
 from skyrl_core.rollout.rewarding import Rewarder
+from skyrl_core.rollout.treatment import judge_group
 from skyrl_core.tracking.metrics import reward_metrics
 from skyrl_core.trajectory import Episode, GroupSummary, Reply, Task
 from tests.support.judges import StandInJudge
@@ -139,3 +142,21 @@ async def test_a_classifier_without_a_template_gives_its_labels_probability(tmp_
     await (actor := RewardModel(rewards.RewardModel(label="good"))).start(str(tmp_path))
     expected = model(**tokenizer("hello", "abcdefghi", return_tensors="pt")).logits.softmax(1)[0, 1]
     assert await actor.score(CHAT) == pytest.approx(expected.item(), abs=1e-6)
+
+
+RELEASE = threading.Event()
+
+
+def hanging(episode):
+    RELEASE.wait()
+
+
+async def test_functions_that_hang_mask_only_their_episodes_and_hold_no_shared_thread(reward):
+    settings = {"function": {"path": f"{__name__}:hanging", "timeout_sec": 0.05}}
+    try:
+        episodes = await asyncio.gather(*(reward(settings) for _ in range(40)))
+        assert await asyncio.wait_for(asyncio.to_thread(lambda: 1), 60)
+    finally:
+        RELEASE.set()
+    judged = judge_group([*episodes, await reward({})], Harbor(enable_error_classification=False))
+    assert [(episode.reward, episode.error) for episode in judged] == [(None, "RewardFunctionError")] * 40 + [(1, None)]

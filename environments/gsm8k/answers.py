@@ -3,7 +3,9 @@
 import re
 from fractions import Fraction
 
-_MARKER = re.compile(r"####(?=[\s*]*[^\w\n]{0,3}\d)|\\boxed\s*\{|\banswer(?:\s+is|\W{0,2}:)", re.IGNORECASE)
+# A Markdown heading, such as "#### 1. Find the cost", is none.
+_MARKER = re.compile(r"####(?![\s*]*\d+[.)][ \t*]+[^\W\d])(?=[\s*]*(?:[A-Z]{3} )?[^\w\n]{0,3}\d)|\\boxed\s*\{")
+_PHRASE = re.compile(r"\banswer(?:\s+is|\W{0,2}:)", re.IGNORECASE)
 _CURRENCY = r"[$€£¥₹]"
 # A minus sign directly after a word or a bracket is a subtraction or a hyphen.
 _NUMBER = re.compile(
@@ -21,7 +23,7 @@ def final_answer(text: str) -> Fraction | None:
     for spelling, plain in _SPELLINGS.items():
         text = text.replace(spelling, plain)
     text = _FRACTION.sub(r"\1/\2", text)
-    for marker in reversed(list(_MARKER.finditer(text))):
+    for marker in reversed([*_PHRASE.finditer(text), *_MARKER.finditer(text)]):
         rest = text[marker.end() : marker.end() + 1000].lstrip(" \t\n*:").partition("\n")[0]
         rest = rest.partition("}")[0] if marker[0].endswith("{") and _NUMBER.search(rest.partition("}")[0]) else rest
         # "The answer is 9 * 2 = 18" gives 18.
@@ -29,6 +31,15 @@ def final_answer(text: str) -> Fraction | None:
             return _value(number)
     numbers = list(_NUMBER.finditer(text))
     return _value(numbers[-1]) if numbers else None
+
+
+def is_clear(ground_truth: str) -> bool:
+    """`2,5`, `1 000` and `1E+06`, as spreadsheets write them, would each be read as their last digits."""
+    markers = list(_MARKER.finditer(ground_truth))
+    last = ground_truth[markers[-1].end() :] if markers else ground_truth
+    for spelling, plain in _SPELLINGS.items():
+        last = last.replace(spelling, plain)
+    return len(_NUMBER.findall(_FRACTION.sub(r"\1/\2", last))) == 1 and final_answer(ground_truth) is not None
 
 
 def _value(number: re.Match[str]) -> Fraction | None:

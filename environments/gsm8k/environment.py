@@ -1,6 +1,6 @@
 """GSM8K, and any other table of questions whose answers are, or end in, a number."""
 
-from environments.gsm8k.answers import final_answer
+from environments.gsm8k.answers import final_answer, is_clear
 from environments.prompts.environment import Prompts
 from environments.prompts.rows import Problem
 from skyrl_core.config.schema import Config
@@ -12,5 +12,5 @@ class Gsm8k(Prompts):
 
     @classmethod
     def check(cls, config: Config, problem: Problem) -> None:
-        if final_answer(problem.answer or "") is None:
-            raise ValueError("it has no answer with a number in it; set data.prompts.answer_column")
+        if not is_clear(answer := problem.answer or ""):
+            raise ValueError(f"its answer must be one number such as 1234.5, or end in #### and one: {answer[-40:]!r}")

@@ -9,9 +9,12 @@ from pathlib import Path
 from environments.prompts.rows import Problem, read_problems
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
+from skyrl_core.extensions import in_own_thread
 from skyrl_core.rollout.chat import ask_policy
 from skyrl_core.rollout.environment import EpisodeError, Failure, Outcome, Split
 from skyrl_core.trajectory import Task
+
+_GRADING_SEC = 600
 
 
 class Prompts:
@@ -29,8 +32,12 @@ class Prompts:
     @classmethod
     def check(cls, config: Config, problem: Problem) -> None:
         """Raise `ValueError` for a row that `grade` could not use."""
-        if problem.answer is None and cls.grade is Prompts.grade and not config.rewards.has_other_sources:
+        if cls.grade is not Prompts.grade or config.rewards.has_other_sources:
+            return
+        if problem.answer is None:
             raise ValueError("it has no answer, and nothing else gives a reward; set data.prompts.answer_column")
+        if problem.answer.startswith(('["', '{"')):
+            raise ValueError("its answer is a list or an object, which needs a reward function or a grader of your own")
 
     @classmethod
     def load_tasks(cls, config: Config, split: Split) -> list[Task]:
@@ -55,7 +62,8 @@ class Prompts:
         except EpisodeError as error:
             return Outcome(None, error.failure, details)
         try:
-            return Outcome(await asyncio.to_thread(self.grade, without_reasoning(reply), problem), None, details)
+            async with asyncio.timeout(_GRADING_SEC):
+                return Outcome(await in_own_thread(self.grade, without_reasoning(reply), problem), None, details)
         except Exception as error:
             return Outcome(None, Failure.of(error, infrastructure=True, permanent=True), details)
 

@@ -129,4 +129,4 @@ class Algorithm(Section):
         """With fewer unmasked episodes, every advantage is 0."""
         if self.advantage_estimator == "rloo_n":
             return self.rloo_n_min_group_size
-        return 1 if self.advantage_estimator in WITHOUT_BASELINE or ":" in self.advantage_estimator else 2
+        return 1 if self.advantage_estimator in WITHOUT_BASELINE or self.advantage_estimator not in ESTIMATORS else 2

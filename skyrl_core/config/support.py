@@ -13,6 +13,7 @@ from skyrl_core.config.generator import Generator
 from skyrl_core.config.schema import Config
 from skyrl_core.config.terminal_bench import Harbor, TranscriptShaper
 from skyrl_core.config.trainer import RopeScaling
+from skyrl_core.extensions import is_import_path
 
 HARBOR = "terminal_bench_config.harbor"
 ENGINE = "generator.engine_init_kwargs"
@@ -130,7 +131,7 @@ def _training(config: Config) -> Iterator[str]:
 def _algorithm(config: Config) -> Iterator[str]:
     algorithm, samples = config.trainer.algorithm, config.generator.n_samples_per_prompt
     for key, known in (("advantage_estimator", ESTIMATORS), ("policy_loss_type", LOSSES)):
-        if (name := getattr(algorithm, key)) not in known and ":" not in name:
+        if (name := getattr(algorithm, key)) not in known and not is_import_path(name):
             choices = f"use one of {', '.join(known)}, or module:function.{suggestion(name, known)}"
             yield f"trainer.algorithm.{key}={name} is unknown; {choices}"
     if samples < (least := algorithm.least_group_size):

@@ -56,10 +56,12 @@ class LearnerState:
             raise RuntimeError(f"a checkpoint cannot be written, as with a full disk or quota: {causes[0]}")
 
     def load(self, folder: Path) -> None:
-        saved = {key.rpartition(".")[0] for key in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata}
+        keys = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        saved = {key.rpartition(".")[0] for key in keys}
         for prefix, part in self._parts.items():
             part.reset({name for name in part.weights if f"{prefix}optimizer.{name}" in saved})
-        dcp.load(state := self._tensors(), checkpoint_id=folder, process_group=self._group)
-        for name, memory in json.loads(state["memories"]).items():
+        state = {key: value for key, value in self._tensors().items() if key != "memories" or key in keys}
+        dcp.load(state, checkpoint_id=folder, process_group=self._group)
+        for name, memory in json.loads(state.get("memories", "{}")).items():
             self._memories[name].clear()
             self._memories[name].update(memory)

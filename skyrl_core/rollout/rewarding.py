@@ -10,16 +10,15 @@ from typing import Any
 
 from skyrl_core.algorithms.rewards import after_being_cut, as_reward, overlong_penalty, reply_span
 from skyrl_core.config.schema import Config
-from skyrl_core.extensions import load_extension
+from skyrl_core.extensions import in_own_thread, load_extension
 from skyrl_core.gateway.chat_log import ChatLog
 from skyrl_core.rollout.judge import Judge
 from skyrl_core.rollout.phases import enter_phase
-from skyrl_core.trajectory import NON_FINITE_REWARD, Episode, Task
+from skyrl_core.trajectory import NON_FINITE_REWARD, SOURCE_ERRORS, Episode, Task
 
 logger = logging.getLogger(__name__)
 
 _POLL_SEC = 0.25
-_ERRORS = {"function": "RewardFunctionError", "model": "RewardModelError", "judge": "JudgeError"}
 _JUDGE_INSTRUCTIONS = """\
 Grade the assistant's part of a conversation by this rubric:
 
@@ -72,8 +71,10 @@ class Rewarder:
                     sources[name] = as_reward(await ask(finished))
                 except Exception:
                     logger.exception("rewards.%s failed on %s", name, task.id)
-                    return replace(episode, reward=None, treatment="mask", error=_ERRORS[name])
-        weights = {name: getattr(settings, name).weight for name in _ERRORS} | {"verifier": settings.verifier_weight}
+                    return replace(episode, reward=None, treatment="mask", error=SOURCE_ERRORS[name])
+        weights = {name: getattr(settings, name).weight for name in SOURCE_ERRORS} | {
+            "verifier": settings.verifier_weight
+        }
         reward = score = sum(weights[name] * value for name, value in sources.items())
         if not math.isfinite(score):
             return replace(episode, reward=None, treatment="mask", error=NON_FINITE_REWARD)
@@ -86,7 +87,7 @@ class Rewarder:
 
     async def _ask_function(self, episode: FinishedEpisode) -> Any:
         async with asyncio.timeout(self._settings.function.timeout_sec):
-            found = await asyncio.to_thread(self._function, episode)
+            found = await in_own_thread(self._function, episode)
             return await found if inspect.isawaitable(found) else found
 
     async def _ask_model(self, episode: FinishedEpisode) -> float:

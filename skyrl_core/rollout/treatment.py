@@ -6,10 +6,11 @@ from dataclasses import replace
 from skyrl_core.algorithms.rewards import as_reward
 from skyrl_core.config.terminal_bench import Harbor
 from skyrl_core.rollout.environment import Failure, Outcome
-from skyrl_core.trajectory import GROUP_DEADLINE, NON_FINITE_REWARD, Branch, Episode, Treatment
+from skyrl_core.trajectory import GROUP_DEADLINE, NON_FINITE_REWARD, SOURCE_ERRORS, Branch, Episode, Treatment
 
 # A timeout is ours if syncs or lost engines held the attempt for more than this share of its limit.
 _MOST_HELD_SHARE = 0.1
+_SPARE_THE_GROUP = (None, GROUP_DEADLINE, NON_FINITE_REWARD, *SOURCE_ERRORS.values())
 
 
 def judge(outcome: Outcome, branches: list[Branch], rules: Harbor, *, gateway_fault: bool, held_sec: float) -> Episode:
@@ -61,7 +62,7 @@ def listed_treatment(failure: Failure, rules: Harbor) -> Treatment:
 
 
 def judge_group(episodes: list[Episode], rules: Harbor) -> list[Episode]:
-    """Without error classification, one error masks its whole group."""
-    if rules.enable_error_classification or all(episode.error in (None, GROUP_DEADLINE) for episode in episodes):
+    """Without error classification, one error of a trial masks its whole group."""
+    if rules.enable_error_classification or all(episode.error in _SPARE_THE_GROUP for episode in episodes):
         return episodes
     return [replace(episode, reward=None, treatment="mask") for episode in episodes]

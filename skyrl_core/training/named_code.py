@@ -2,13 +2,13 @@
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
-from skyrl_core.extensions import load_extension
+from skyrl_core.extensions import is_import_path, load_extension
 
 
 def check_named_code(config: Config) -> None:
     algorithm = config.trainer.algorithm
     for key in ("advantage_estimator", "policy_loss_type"):
-        if ":" in (path := getattr(algorithm, key)):
+        if is_import_path(path := getattr(algorithm, key)):
             load_extension(f"trainer.algorithm.{key}", path)
     if config.rewards.function.path:
         load_extension("rewards.function.path", config.rewards.function.path)

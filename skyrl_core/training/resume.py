@@ -22,10 +22,12 @@ logger = logging.getLogger(__name__)
 _BYTES_PER_PARAMETER = 12
 # A change of these may leave a finished run something to do, or be a reason to refuse it.
 _WORTH_A_LOOK = {"trainer.epochs", "trainer.max_steps", "trainer.resume_path", "trainer.policy.model.path"}
+_OF_THE_STATE = "optimizer_config.optimizer optimizer_config.optimizer_kwargs.amsgrad"
 _SHAPE_THE_STATE = [
-    *under("trainer.policy", "optimizer_config.optimizer model.lora.rank model.lora.alpha model.lora.target_modules"),
-    "trainer.critic.optimizer_config.optimizer",
+    *under("trainer.policy", f"{_OF_THE_STATE} model.lora.rank model.lora.alpha model.lora.target_modules"),
+    *under("trainer.critic", f"{_OF_THE_STATE} model.path"),
 ]
+_ESTIMATOR = "trainer.algorithm.advantage_estimator"
 _START_ANEW = "To go on from its weights, start a run of another name with an export as the model."
 
 
@@ -64,9 +66,8 @@ def find_start(config: Config, folder: RunFolder, model: ModelSource, tasks: Seq
         raise UserError(
             f"The checkpoint {checkpoint.folder} is of another model, or other rope_scaling ({path} as it was then)"
         )
-    shaping = [key for key in _SHAPE_THE_STATE if key in changes]
-    if shaping or config.uses_critic != (_flat(state.config)["trainer.algorithm.advantage_estimator"] == "gae"):
-        key = (shaping or ["trainer.algorithm.advantage_estimator"])[0]
+    critic_changed = len({_flat(each)[_ESTIMATOR] == "gae" for each in (state.config, folder.config)}) > 1
+    for key in [key for key in _SHAPE_THE_STATE + [_ESTIMATOR] * critic_changed if key in changes]:
         raise UserError(
             f"The checkpoint {checkpoint.folder} does not hold the weights and optimiser state that this run needs "
             f"({key}: {changes[key]}). {_START_ANEW}"
