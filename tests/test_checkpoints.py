@@ -157,6 +157,8 @@ async def test_what_is_refused(job, tmp_path):
         ([], {"model": "moved"}, "another model"),
         ([], {"tasks": TASKS[1:]}, "other training tasks"),
         (["trainer.seed=1"], {}, "another trainer.seed"),
+        (["trainer.policy.model.lora.rank=4"], {}, "lora.rank: 0 -> 4"),
+        (["trainer.algorithm.advantage_estimator=gae"], {}, "does not hold the weights and optimiser state"),
         (["trainer.run_name=other", f"trainer.ckpt_path={folder.checkpoints.root}"], {}, "another run's checkpoints"),
         (["trainer.resume_mode=none"], {}, "already holds a run"),
         ([f"trainer.ckpt_path={tmp_path / 'elsewhere'}"], {}, "will not start over"),

@@ -16,21 +16,19 @@ trainer:
     policy_num_gpus_per_node: 1
   fully_async:
     max_staleness_steps: 1
-  train_batch_size: 5
-  micro_train_batch_size_per_gpu: 40
+  train_batch_size: 4
+  micro_train_batch_size_per_gpu: 32
   max_micro_batch_tokens: 4096
   gradient_checkpointing: false
-  max_steps: 12
-  eval_interval: 12
-  ckpt_interval: 12
+  max_steps: 10
+  eval_interval: 10
   max_ckpts_to_keep: 1
 
 generator:
   model_dtype: auto
   inference_engine_tensor_parallel_size: 1
-  num_rollout_workers: 2
+  num_rollout_workers: 1
   n_samples_per_prompt: 8
-  eval_n_samples_per_prompt: 2
   gpu_memory_utilization: 0.3  # a single GPU also holds the learner
   max_num_seqs: 64
   sampling_params:

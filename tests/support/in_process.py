@@ -196,6 +196,8 @@ class Run:
                 f"trainer.policy.model.path={self._model}",
                 "trainer={run_name:run,train_batch_size:2,ckpt_interval:0,eval_interval:0,eval_before_train:false}",
                 "generator={n_samples_per_prompt:6,num_inference_engines:2,model_dtype:float32}",
+                "generator={eval_n_samples_per_prompt:2,num_rollout_workers:2}",
+                "trainer.max_steps=16",
                 *overrides,
             ]
         )

@@ -23,7 +23,7 @@ def tiny_job(folder, model, *overrides):
         "trainer.train_batch_size=2",
         "trainer.micro_train_batch_size_per_gpu=4",
         "trainer.policy.optimizer_config.lr=3e-3",
-        "generator.n_samples_per_prompt=5",
+        "generator={n_samples_per_prompt:5,eval_n_samples_per_prompt:2,num_rollout_workers:2}",
         "generator.sampling_params.max_generate_length=12",
         "generator.engine_init_kwargs.max_model_len=2048",
         "generator.engine_init_kwargs.kv_cache_memory_bytes=67108864",

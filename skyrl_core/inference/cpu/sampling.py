@@ -47,7 +47,8 @@ def gumbel_sample_cpu(
         [random.Random(f"{seed}/{position}").random() for seed, position in keys], dtype=torch.float64
     )
     # First a block and then a token in it, since a running sum over the whole vocabulary is slow.
-    blocks = pad(logits.softmax(-1, dtype=torch.float32), (0, -logits.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    shares, spare = logits.softmax(-1, dtype=torch.float32), -logits.shape[1] % _BLOCK
+    blocks = (pad(shares, (0, spare)) if spare else shares).unflatten(1, (-1, _BLOCK))
     block, uniform = _invert(blocks.sum(-1), uniform)
     sampled = block * _BLOCK + _invert(blocks[torch.arange(len(block)), block], uniform)[0]
     return torch.where(greedy, logits.argmax(-1), sampled) if greedy.any() else sampled
