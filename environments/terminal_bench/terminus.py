@@ -8,9 +8,10 @@ from typing import Any
 from harbor.agents.terminus_2.terminus_2 import Terminus2
 from harbor.agents.terminus_2.terminus_json_plain_parser import ParseResult, TerminusJSONPlainParser
 from harbor.environments.base import BaseEnvironment
-from harbor.llms.base import ContextLengthExceededError, LLMResponse, OutputLengthExceededError
+from harbor.llms.base import ContextLengthExceededError, LLMBackend, LLMResponse, OutputLengthExceededError
 from harbor.models.agent.context import AgentContext
 
+from environments.terminal_bench.gateway_llm import GatewayLLM
 from environments.terminal_bench.shaping import AgentTurn
 
 # Harbor retries around each call and again around this method. With its recursion, that is 3^cuts requests.
@@ -51,6 +52,12 @@ class Terminus(Terminus2):
         self._querying, self._turns_left = False, 0
         self.turns: list[AgentTurn] = []
         super().__init__(*args, **kwargs)
+
+    def _init_llm(self, *arguments: Any, **options: Any) -> Any:
+        special = ("collect_rollout_details", "llm_kwargs", "use_responses_api")
+        if arguments or options["llm_backend"] != LLMBackend.LITELLM or any(options[name] for name in special):
+            return super()._init_llm(*arguments, **options)
+        return GatewayLLM(options["model_name"], options["api_base"], options["model_info"])
 
     def _get_parser(self) -> Any:
         return StrictParser() if self._strict and self.options.parser_name == "json" else super()._get_parser()
