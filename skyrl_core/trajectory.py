@@ -91,6 +91,9 @@ class EpisodeSummary:
     score: float | None = None
     sources: dict[str, float] = field(default_factory=dict)
     """Both as in `Episode`."""
+    tool_calls: int = 0
+    malformed_calls: int = 0
+    """Replies with a call that could not be read, or was cut."""
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,9 @@ class TurnTranscript:
     parent: int | None
     """The earlier turn whose chat this one goes on with. A summary starts a chat without one."""
     messages: list[dict[str, str]]
-    """The request's messages after the parent's reply, each with `role` and `content`."""
+    """The request's messages after the parent's reply, each with `role` and `content`. Results have the role `tool`."""
     reply: str
-    """As the client got it: with its reasoning and any prefill, and without the stop token."""
+    """With its reasoning, any prefill and its tool calls as the model wrote them, and without the stop token."""
     cut: bool
     """The reply met the length limit."""
     branch: int
@@ -47,6 +47,10 @@ class TurnTranscript:
     sampled_tokens: int
     versions: list[int]
     """The weight versions that sampled it, in order."""
+    tool_calls: int = 0
+    """How many the client got."""
+    malformed_call: bool = False
+    """It has a call that could not be read, or was cut, so the client got text."""
 
 
 @dataclass(frozen=True)

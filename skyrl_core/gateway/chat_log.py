@@ -1,6 +1,7 @@
 """The chat messages of one attempt, each kept once, and the transcript that they and its tokens make."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -18,6 +19,8 @@ class _Said:
     reply: str
     branch: Branch
     turn: int
+    tool_calls: int
+    malformed_call: bool
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -43,8 +46,32 @@ class ChatLog:
                 quoted = [answer for answer in answers if message["content"].strip() in self._said[answer].reply]
                 parent, start = (quoted or answers)[-1], index + 1
             request.update(b"assistant ")
-        self._answers.setdefault(request.digest(), []).append(len(self._said))
-        self._said.append(_Said(parent, [_plain(each) for each in messages[start:]], reply, branch, len(branch) - 1))
+        self._answers.setdefault(request.digest(), []).append(self.add_after(parent, messages[start:], reply, branch))
+
+    def add_after(
+        self,
+        parent: int | None,
+        new_messages: Sequence[Message],
+        reply: str,
+        branch: Branch,
+        tool_calls: int = 0,
+        malformed_call: bool = False,
+    ) -> int:
+        """Returns the number by which a later turn names this one as its parent."""
+        messages = [_plain(message) for message in new_messages]
+        self._said.append(_Said(parent, messages, reply, branch, len(branch) - 1, tool_calls, malformed_call))
+        return len(self._said) - 1
+
+    def add_text(self, reply: str, branch: Branch) -> None:
+        """For a prompt that is no chat. What it adds to its branch is shown as a user's message."""
+        earlier = [index for index, said in enumerate(self._said) if said.branch is branch]
+        message = {"role": "user", "content": self._template.decode(branch[-1].context_ids)}
+        self.add_after(earlier[-1] if earlier else None, [message], reply, branch)
+
+    @property
+    def call_counts(self) -> tuple[int, int]:
+        """The tool calls that were read, and the replies with one that could not be."""
+        return sum(said.tool_calls for said in self._said), sum(said.malformed_call for said in self._said)
 
     @property
     def was_cut(self) -> bool:
@@ -82,6 +109,8 @@ class ChatLog:
                     prompt_tokens=len(prompt_ids),
                     sampled_tokens=len(reply.token_ids),
                     versions=sorted(set(reply.versions)),
+                    tool_calls=said.tool_calls,
+                    malformed_call=said.malformed_call,
                 )
             )
         return turns
@@ -89,4 +118,6 @@ class ChatLog:
 
 def _plain(message: Message) -> dict[str, str]:
     reasoning = f"<think>{message['reasoning_content']}</think>" if message.get("reasoning_content") else ""
-    return {"role": message["role"], "content": reasoning + message["content"]}
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    text = reasoning + message["content"] + "".join(f"\n<tool_call>\n{call}\n</tool_call>" for call in calls)
+    return {"role": message["role"], "content": text}

@@ -5,15 +5,18 @@ import hashlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
-from skyrl_core.errors import ActorLostError
-from skyrl_core.gateway.record import Prompt, TokenRecord
+from skyrl_core.errors import ActorLostError, first_cause
+from skyrl_core.gateway.asking import Completion, RequestError, RequestOptions
+from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.router import Router
 from skyrl_core.gateway.template import ChatTemplate, Message
+from skyrl_core.gateway.turns import Asked, Turns
 from skyrl_core.trajectory import Reply, Sampling
 
 logger = logging.getLogger(__name__)
@@ -32,15 +35,6 @@ _POLL_SEC = 0.25
 # Sandboxes may as well start during a sync, unless it is this late.
 _LATE_SYNC_SEC = 60.0
 
-# No tokeniser has longer tokens, so a text beyond this many characters a token is refused without tokenising it.
-_LONGEST_TOKEN = 256
-
-
-class RequestError(Exception):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
-
 
 @dataclass(frozen=True)
 class Budget:
@@ -49,35 +43,13 @@ class Budget:
     max_reply_tokens: int
 
 
-@dataclass(frozen=True)
-class RequestOptions:
-    template_variables: Mapping[str, Any] = field(default_factory=dict)
-    response_prefix: str | None = None
-    max_tokens: int | None = None
-
-    def over(self, defaults: "RequestOptions") -> "RequestOptions":
-        return RequestOptions(
-            {**defaults.template_variables, **self.template_variables},
-            defaults.response_prefix if self.response_prefix is None else self.response_prefix,
-            self.max_tokens or defaults.max_tokens,
-        )
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    finish_reason: str
-    prompt_tokens: int
-    reply_tokens: int
-
-
 @dataclass
 class Attempt:
     id: str
     """Unguessable, so it is also the attempt's credential."""
     group: str
     seed: str
-    record: TokenRecord
+    turns: Turns
     on_busy: Callable[[bool], None]
     """Told when it begins to wait for a reply, and when that ends."""
     engine: int | None = None
@@ -87,6 +59,10 @@ class Attempt:
     """Set while the latest request has failed through no fault of the model."""
     held_sec: float = 0.0
     """Time for which weight syncs and lost engines held its requests."""
+
+    @property
+    def record(self) -> TokenRecord:
+        return self.turns.record
 
 
 class Gateway:
@@ -100,7 +76,7 @@ class Gateway:
         defaults: RequestOptions | None = None,
     ) -> None:
         self._template, self._engines, self._router = template, engines, router
-        self._sampling, self._budget, self._defaults = sampling, budget, defaults or RequestOptions()
+        self._sampling, self.budget, self._defaults = sampling, budget, defaults or RequestOptions()
         self._requests = [0] * len(engines)
         self._avoided_until = [0.0] * len(engines)
         self._held_total = 0.0
@@ -112,7 +88,8 @@ class Gateway:
         self, group: str, seed: str, on_busy: Callable[[bool], None] = lambda _: None
     ) -> AsyncIterator[Attempt]:
         """Once this ends, the attempt has no request in an engine and its record is final."""
-        attempt = Attempt(secrets.token_urlsafe(16), group, seed, TokenRecord(self._template), on_busy)
+        turns = Turns(self._template, min(self.budget.max_prompt_tokens, self.budget.context_window - 1))
+        attempt = Attempt(secrets.token_urlsafe(16), group, seed, turns, on_busy)
         self.attempts[attempt.id] = attempt
         try:
             yield attempt
@@ -144,38 +121,41 @@ class Gateway:
     def complete(
         self, attempt: Attempt, messages: Sequence[Message], options: RequestOptions
     ) -> asyncio.Task[Completion]:
-        """Cancelling the task aborts the engine's request, and nothing is recorded."""
-        task = asyncio.create_task(self._complete(attempt, messages, options.over(self._defaults)))
+        """Cancelling the task aborts the engine's requests, and nothing is recorded."""
+        options = options.over(self._defaults)
+        return self._start(attempt, partial(attempt.turns.chat, messages, options), options)
+
+    def complete_text(
+        self, attempt: Attempt, prompt: str | list[int], options: RequestOptions
+    ) -> asyncio.Task[Completion]:
+        """The same, without the chat template."""
+        options = options.over(self._defaults)
+        return self._start(attempt, partial(attempt.turns.text, prompt, options), options)
+
+    def _start(self, attempt: Attempt, ask: Callable[[], Asked], options: RequestOptions) -> asyncio.Task[Completion]:
+        task = asyncio.create_task(self._complete(attempt, ask, options))
         attempt.waiting.add(task)
         task.add_done_callback(attempt.waiting.discard)
         return task
 
-    async def _complete(self, attempt: Attempt, messages: Sequence[Message], options: RequestOptions) -> Completion:
-        prompt = self._prompt(attempt, messages, options)
-        room = min(self._budget.max_reply_tokens, self._budget.context_window - len(prompt.ids))
-        reply = await self._generate(attempt, prompt.ids, min(room, options.max_tokens or room))
-        text = attempt.record.add(prompt, reply, messages)
-        return Completion(text, reply.finish_reason, len(prompt.ids), len(reply.token_ids))
-
-    def _prompt(self, attempt: Attempt, messages: Sequence[Message], options: RequestOptions) -> Prompt:
+    async def _complete(self, attempt: Attempt, ask: Callable[[], Asked], options: RequestOptions) -> Completion:
+        prompt_ids, record = ask()
+        room = min(self.budget.max_reply_tokens, self.budget.context_window - len(prompt_ids))
+        generate = partial(self._generate, attempt, prompt_ids, min(room, options.max_tokens or room))
+        attempt.on_busy(True)
         try:
-            text = self._template.render(messages, options.template_variables)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(400, "invalid_request", f"The chat template refused the request: {error}") from error
-        limit = min(self._budget.max_prompt_tokens, self._budget.context_window - 1)
-        prefix = options.response_prefix or ""
-        prompt = attempt.record.prompt(text, prefix) if len(text + prefix) <= limit * _LONGEST_TOKEN else None
-        if prompt is None or len(prompt.ids) > limit:
-            size = f"{len(prompt.ids)} tokens" if prompt else f"{len(text + prefix)} characters"
-            # litellm and Harbor know an overflow by this wording, and retry any other.
-            message = f"This model's maximum context length is {limit} tokens for a prompt, and this one has {size}."
-            raise RequestError(400, "context_length_exceeded", message)
-        return prompt
+            replies = [await generate()] if options.replies == 1 else await _all_or_none(generate, options.replies)
+        except RequestError as error:
+            attempt.fault = f"Engine {attempt.engine} failed: {error.__cause__}"
+            raise
+        finally:
+            attempt.on_busy(False)
+        choices, kept = zip(*map(record, replies), strict=True)
+        return Completion(list(choices), len(prompt_ids), sum(len(reply.token_ids) for reply in kept))
 
     async def _generate(self, attempt: Attempt, prompt_ids: list[int], max_tokens: int) -> Reply:
         seed = int.from_bytes(hashlib.sha256(f"{attempt.seed}/{attempt.requests}".encode()).digest()[:7])
         attempt.requests += 1
-        attempt.on_busy(True)
         try:
             for _ in range(_MOST_LOST_ENGINES - 1):
                 with suppress(ActorLostError):
@@ -183,10 +163,7 @@ class Gateway:
             return await self._ask_engine(attempt, prompt_ids, max_tokens, seed)
         except Exception as error:
             logger.exception("Engine %s failed a request", attempt.engine)
-            attempt.fault = f"Engine {attempt.engine} failed: {error}"
             raise RequestError(500, "engine_error", f"Engine {attempt.engine} failed; see its log.") from error
-        finally:
-            attempt.on_busy(False)
 
     async def _ask_engine(self, attempt: Attempt, prompt_ids: list[int], max_tokens: int, seed: int) -> Reply:
         engine, generate = await self._engine_for(attempt)
@@ -220,3 +197,13 @@ class Gateway:
                 self._router.release(attempt.group, attempt.engine)
             attempt.engine = self._router.assign(attempt.group, absent)
         return attempt.engine, cast(Generate, self._engines[attempt.engine])
+
+
+async def _all_or_none(generate: Callable[[], Coroutine[Any, Any, Reply]], count: int) -> list[Reply]:
+    try:
+        async with asyncio.TaskGroup() as group:
+            requests = [group.create_task(generate()) for _ in range(count)]
+    except ExceptionGroup as errors:
+        error = first_cause(errors)
+        raise error from error.__cause__
+    return [request.result() for request in requests]

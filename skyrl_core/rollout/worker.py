@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from skyrl_core.config.schema import Config
-from skyrl_core.gateway.gateway import Attempt, Budget, Gateway, Generate, RequestOptions
+from skyrl_core.gateway.asking import RequestOptions
+from skyrl_core.gateway.gateway import Attempt, Budget, Gateway, Generate
 from skyrl_core.gateway.router import Router
 from skyrl_core.gateway.server import GatewayServer, PolicyServer
 from skyrl_core.gateway.template import ChatTemplate
@@ -23,7 +24,7 @@ from skyrl_core.rollout.rewarding import Rewarder
 from skyrl_core.rollout.spool import write_group
 from skyrl_core.rollout.transcribing import Played, Transcriber
 from skyrl_core.rollout.treatment import judge, judge_group, timed_out_while_held
-from skyrl_core.trajectory import GROUP_DEADLINE, Episode, Group, GroupSummary, Task
+from skyrl_core.trajectory import GROUP_DEADLINE, Episode, EpisodeSummary, Group, GroupSummary, Task
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,13 @@ class _Member:
         record = self.attempt.record
         episode = self.episode or Episode(record.branches, None, "mask", GROUP_DEADLINE)
         return replace(episode, retried=self.clock.retried), Played(self.name, record.chat, self.details)
+
+    def summary(self, episode: Episode) -> EpisodeSummary:
+        assert self.attempt
+        calls, malformed = self.attempt.record.chat.call_counts
+        return replace(
+            episode.summary(), seconds=self.clock.seconds(), held=self.held, tool_calls=calls, malformed_calls=malformed
+        )
 
 
 class RolloutWorker:
@@ -123,10 +131,7 @@ class RolloutWorker:
             await asyncio.to_thread(write_group, request.spool_file, Group(request.epoch, request.task.id, episodes))
         versions = {version for episode in episodes for turn in episode.turns for version in turn.reply.versions}
         return GroupSummary(
-            [
-                replace(e.summary(), seconds=m.clock.seconds(), held=m.held)
-                for e, m in zip(episodes, members, strict=True)
-            ],
+            [member.summary(episode) for episode, member in zip(episodes, members, strict=True)],
             min(versions, default=None),
             str(request.spool_file) if request.spool_file else None,
             request.name,
@@ -229,3 +234,5 @@ class RolloutWorker:
             work.cancel()
         await asyncio.gather(*self._groups, self._tidying, return_exceptions=True)
         await asyncio.gather(*(server.close() for server in (self._server, self._endpoint) if server))
+        if close := getattr(self._environment, "close", None):
+            await close()

@@ -47,6 +47,9 @@ def ending_metrics(kept: Sequence[GroupSummary], dropped: Sequence[GroupSummary]
     for episode in episodes:
         for phase, seconds in episode.seconds.items():
             metrics[f"episodes/{phase}_sec"] = metrics.get(f"episodes/{phase}_sec", 0) + seconds / len(episodes)
+    calls = {"calls": sum(e.tool_calls for e in episodes), "malformed": sum(e.malformed_calls for e in episodes)}
+    if any(calls.values()):
+        metrics |= {f"tools/{name}": count for name, count in calls.items()}
     untrained = [e for group in kept for e in group.episodes if e.treatment != "passthrough"]
     untrained += [episode for group in dropped for episode in group.episodes]
     values: dict[str, Sequence[float]] = {

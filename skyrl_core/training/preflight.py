@@ -8,7 +8,8 @@ from skyrl_core.config.schema import Config
 from skyrl_core.config.support import ENGINE, HARBOR
 from skyrl_core.errors import Finding, UserError
 from skyrl_core.gateway.record import TokenRecord
-from skyrl_core.gateway.template import ChatTemplate
+from skyrl_core.gateway.syntax import NoToolsError, syntax_of
+from skyrl_core.gateway.template import ChatTemplate, Tool
 from skyrl_core.publishing.credentials import has_hub_token, supabase_keys
 from skyrl_core.rollout.environment import environment_class
 from skyrl_core.training.model_source import ModelSource
@@ -20,14 +21,37 @@ _STABLE_TEMPLATE = "chat_templates/qwen3_thinking_acc.jinja2"
 
 def find_problems(config: Config, model: ModelSource, tasks: Sequence[Task]) -> list[Finding]:
     template, environment = ChatTemplate(model.tokenizer(), model.stop_token_ids), environment_class(config)
-    found = [*_paths(config), *_credentials(config), *_history(config, model, template)]
+    check_tools(config, model, tasks)
+    tools, variables = _tools_of(config, tasks), config.terminal_bench_config.harbor.template_variables
+    found = [*_paths(config), *_credentials(config)]
+    if not any(tools):  # a chat with tools never depends on how the template writes earlier replies
+        found += _history(config, model, template)
     if first_prompts := getattr(environment, "first_prompts", None):
-        variables = config.terminal_bench_config.harbor.template_variables
-        lengths = [len(template.encode(template.render(chat, variables))) for chat in first_prompts(config, tasks)]
-        found += _prompts(config, model, tasks, lengths)
+        texts = (
+            template.render_with_tools(chat, offered, variables) if offered else template.render(chat, variables)
+            for chat, offered in zip(first_prompts(config, tasks), tools, strict=True)
+        )
+        found += _prompts(config, model, tasks, [len(template.encode(text)) for text in texts])
     if check_verifiers := getattr(environment, "check_verifiers", None):
         found += check_verifiers(config, tasks)
     return found
+
+
+def check_tools(config: Config, model: ModelSource, tasks: Sequence[Task]) -> None:
+    """Every run makes this check: otherwise it would train a model that is never told of its tools."""
+    if any(_tools_of(config, tasks)):
+        try:
+            syntax_of(ChatTemplate(model.tokenizer(), model.stop_token_ids))
+        except NoToolsError as error:
+            raise UserError(
+                f"{config.trainer.policy.model.path} cannot call the tools of {config.environment_class}. {error}. "
+                f"Choose another model, or set {ENGINE}.custom_chat_template_chat_completion_path."
+            ) from None
+
+
+def _tools_of(config: Config, tasks: Sequence[Task]) -> list[Sequence[Tool]]:
+    tools_of = getattr(environment_class(config), "tools_of", None)
+    return tools_of(config, tasks) if tools_of else [()] * len(tasks)
 
 
 def _paths(config: Config) -> Iterator[Finding]:
