@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from environments.sandbox.errors import SandboxError
@@ -57,8 +58,18 @@ class Limits:
                 raise SandboxError(f"The sandbox limit {name} must be a positive integer, not {value!r}.")
 
 
-def bwrap_command(limits: Limits, etc_fds: dict[str, int]) -> list[str]:
-    """The command that starts a sandbox. `etc_fds` holds a descriptor to read each of ETC_FILES from."""
+@dataclass(frozen=True)
+class Extras:
+    """What a sandbox sees beside the host's programs. It can change none of it."""
+
+    programs: Path | None = None
+    """A host folder that becomes /usr/local. If the owner is root, `nobody` must be able to read it."""
+    folders: Mapping[str, Mapping[str, Path]] = field(default_factory=dict)
+    """By its path inside, the host files that a folder gets copies of, each by its path in that folder."""
+
+
+def bwrap_command(limits: Limits, extras: Extras, etc_fds: dict[str, int], copy_fds: dict[str, int]) -> list[str]:
+    """The command that starts a sandbox. The descriptors are to read ETC_FILES and the extra files from."""
 
     def tmpfs(path: str, size_mb: int) -> list[str]:
         return ["--size", str(size_mb * MB), "--tmpfs", path]
@@ -82,7 +93,13 @@ def bwrap_command(limits: Limits, etc_fds: dict[str, int]) -> list[str]:
         args += tmpfs(path, SMALL_MOUNT_MB)
     for path in DIRECTORIES:
         args += ["--perms", "1777" if path.endswith("/tmp") else "0755", "--dir", path]
-    for path in ("/usr", "/etc", "/dev"):
+    if extras.programs:
+        args += ["--ro-bind", str(extras.programs), "/usr/local"]
+    for path in extras.folders:
+        args += ["--tmpfs", path]
+    for path, fd in copy_fds.items():
+        args += ["--perms", "0444", "--file", str(fd), path]
+    for path in ("/usr", "/etc", "/dev", *extras.folders):
         args += ["--remount-ro", path]
 
     args += ["--chdir", "/", "--clearenv", "--setenv", "PATH", "/usr/bin:/bin"]

@@ -10,7 +10,16 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from environments.sandbox.errors import SandboxError, SandboxKilledError
-from environments.sandbox.layout import BASE_ENV, ETC_FILES, MB, WRITABLE_MOUNTS, Limits, bwrap_command, explain_failure
+from environments.sandbox.layout import (
+    BASE_ENV,
+    ETC_FILES,
+    MB,
+    WRITABLE_MOUNTS,
+    Extras,
+    Limits,
+    bwrap_command,
+    explain_failure,
+)
 from environments.sandbox.pipes import Capture, feed, readable
 from environments.sandbox.procfs import Procfs
 
@@ -38,8 +47,8 @@ class Completed:
 class Sandbox:
     """The owner's side of init.sh. Programs may run concurrently. Call `stop` even if `start` failed."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, extras: Extras | None = None) -> None:
+        self.limits, self._extras = limits, extras or Extras()
         self._process: subprocess.Popen[bytes] | None = None
         self._procfs: Procfs | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -66,7 +75,12 @@ class Sandbox:
                 stack.callback(os.close, etc_fds[path])
                 with open(write_end, "w") as file:
                     file.write(text)
-            command = bwrap_command(self.limits, etc_fds)
+            copy_fds = {
+                f"{folder}/{name}": stack.enter_context(source.open("rb")).fileno()
+                for folder, files in self._extras.folders.items()
+                for name, source in files.items()
+            }
+            command = bwrap_command(self.limits, self._extras, etc_fds, copy_fds)
             self._socket, theirs = socket.socketpair()
             stack.enter_context(theirs)
             self._socket.setblocking(False)
@@ -77,7 +91,7 @@ class Sandbox:
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=theirs.fileno(),
-                pass_fds=list(etc_fds.values()),
+                pass_fds=[*etc_fds.values(), *copy_fds.values()],
                 env={},
                 cwd="/",
                 start_new_session=True,
