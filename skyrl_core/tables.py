@@ -6,7 +6,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class Row:
     """By column names in lower case."""
     fault: str | None = None
     """Why it cannot be read, in which case it has no values."""
+    as_written: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The values of JSON or parquet by their names as they were, for another program to read."""
 
 
 def find_files(source: str, split: str) -> list[Path]:
@@ -86,7 +88,9 @@ def _row(place: str, value: object) -> Row:
     if not isinstance(value, dict):
         return Row(place, {}, f"it is {type(value).__name__}, and not an object")
     values = {str(name).strip().lower(): cell for name, cell in value.items()}
-    return Row(place, values) if len(values) == len(value) else Row(place, {}, "two of its columns have the same name")
+    if len(values) < len(value):
+        return Row(place, {}, "two of its columns have the same name")
+    return Row(place, values, as_written=value)
 
 
 def _text(path: Path) -> str:

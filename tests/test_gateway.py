@@ -14,7 +14,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyrl_core.gateway.gateway import Budget, Gateway, RequestOptions
+from skyrl_core.gateway.asking import RequestOptions
+from skyrl_core.gateway.gateway import Budget, Gateway
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.router import Router
 from skyrl_core.gateway.server import MAX_BODY_BYTES, GatewayServer, PolicyServer
@@ -176,8 +177,7 @@ async def test_an_overlong_prompt_is_refused_as_an_overflow(serve, budget, text)
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": ""}]}, "role"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"n": 2}, "n:"),
-        ({"stream": True}, "stream"),
+        ({"n": 0}, "n:"),
         ({"tools": [{}]}, "tools"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
         ({"padding": "x" * MAX_BODY_BYTES}, "32 MiB"),

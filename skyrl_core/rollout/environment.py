@@ -50,7 +50,12 @@ class Outcome:
 
 
 class Environment(Protocol):
-    """It may also have `async def discard(task, name)`, which removes what `run` left when its process was killed."""
+    """It may also have these methods:
+
+    - `async def discard(task, name)` removes what `run` left when its process was killed.
+    - `async def close()` is called when its worker ends.
+    - `tools_of(config, tasks)`, static, gives each task's tool schemas, so that a model without tools is refused.
+    """
 
     def __init__(self, config: Config, run_dir: Path) -> None:
         """Runs once in each rollout worker. Heavy imports belong here."""

@@ -1,0 +1,126 @@
+"""An agent reads a task's documents in a sandbox and writes deliverables, which a judge grades by the rubric."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+from environments.documents.grading import collect, grade
+from environments.documents.inside.files import DOCUMENTS, OUTPUT
+from environments.documents.synthetic import generate
+from environments.documents.tasks import Assignment, documents_of, find_tasks, read_assignment
+from environments.documents.toolkit import toolkit
+from environments.documents.workspace import TOOLS, Workspace, open_workspace
+from environments.sandbox.errors import SandboxError
+from environments.sandbox.layout import Limits
+from environments.tools.conversation import converse, needs_reward
+from environments.tools.toolbox import Toolbox
+from skyrl_core.config.base import user_path
+from skyrl_core.config.schema import Config
+from skyrl_core.config.tool_use import Tools
+from skyrl_core.errors import UserError
+from skyrl_core.gateway.template import Tool
+from skyrl_core.rollout.environment import EpisodeError, Failure, Outcome, Split
+from skyrl_core.rollout.judge import Judge, JudgeError
+from skyrl_core.rollout.phases import enter_phase
+from skyrl_core.trajectory import Task
+
+_TOOLBOX = Toolbox(TOOLS, hidden=Workspace)
+_SYSTEM_PROMPT = f"""\
+You carry out an assignment alone, from the files in {DOCUMENTS}, which are read-only. Your tools:
+{_TOOLBOX.listing}
+
+To make a .docx, .xlsx or .pptx file, run python3 through bash: it has python-docx, openpyxl and python-pptx.
+When you have finished, reply without calling a tool."""
+# The sandbox enforces a call's limit, and keeps what a command had printed. This is only behind that.
+_GRACE_SEC = 90
+
+
+class Documents:
+    def __init__(self, config: Config, run_dir: Path) -> None:
+        harbor = config.terminal_bench_config.harbor
+        sizes = {"memory_mb": harbor.override_memory_mb, "storage_mb": harbor.override_storage_mb}
+        self._limits = Limits(**{name: size for name, size in sizes.items() if size})
+        self._config, self._judge, self._toolkit = config, Judge(config.rewards.judge), toolkit()
+
+    @staticmethod
+    def load_tasks(config: Config, split: Split) -> list[Task]:
+        if not config.rewards.judge.model:
+            raise UserError("Document tasks are graded by a judge. Set rewards.judge.model.")
+        data = config.data
+        sources = data.train_data if split == "train" else data.val_data
+        if not sources and not data.train_data and (count := getattr(data.generated_tasks, split)):
+            sources = [str(generate(user_path(config.experiments_dir) / "generated_tasks", split, count))]
+        if split == "train" and not sources:
+            raise UserError("data.train_data is empty. Give it folders of tasks, or set data.generated_tasks.train.")
+        try:
+            tasks = find_tasks(sources)
+        except UserError as error:
+            raise UserError(f"data.{split}_data: {error}") from None
+        _check_sandbox()
+        return tasks
+
+    @staticmethod
+    def tools_of(config: Config, tasks: Sequence[Task]) -> list[Sequence[Tool]]:
+        return [_TOOLBOX.schemas] * len(tasks)
+
+    @staticmethod
+    def first_prompts(config: Config, tasks: Sequence[Task]) -> list[list[dict[str, str]]]:
+        return [_opening(read_assignment(Path(task.source))) for task in tasks]
+
+    async def run(self, task: Task, name: str, api_base: str) -> Outcome:
+        config, folder = self._config, Path(task.source)
+        assignment, documents = await asyncio.to_thread(lambda: (read_assignment(folder), documents_of(folder)))
+        details = {"instruction": assignment.instructions}
+        try:
+            async with open_workspace(self._toolkit, documents, config.tools, self._limits) as workspace:
+                call = partial(_TOOLBOX.call, context=workspace, timeout_sec=config.tools.call_timeout_sec + _GRACE_SEC)
+                failure = await converse(config, api_base, _opening(assignment), _TOOLBOX.schemas, call)
+                if not needs_reward(config, failure):
+                    return Outcome(None, failure, details)
+                enter_phase("verifying")
+                deliverables = await collect(workspace, assignment, config.documents.max_judged_chars)
+            verdicts = await grade(self._judge, assignment, deliverables)
+        except EpisodeError as error:
+            return Outcome(None, error.failure, details)
+        except (SandboxError, JudgeError) as error:  # the judge has had its retries
+            permanent = isinstance(error, JudgeError)
+            return Outcome(None, Failure.of(error, infrastructure=True, permanent=permanent), details)
+        passed = sum(verdict.passed for verdict in verdicts)
+        details["result"] = f"{passed} of {len(verdicts)} criteria"
+        details["verifier_output"] = "\n".join(
+            f"{criterion.id} {'pass' if verdict.passed else 'fail'}: {verdict.reasoning}"
+            for criterion, verdict in zip(assignment.criteria, verdicts, strict=True)
+        )
+        share = passed / len(verdicts)
+        return Outcome(float(share == 1) if config.documents.reward == "all_pass" else share, failure, details)
+
+
+def _opening(assignment: Assignment) -> list[dict[str, str]]:
+    """It adds only what the task's own instructions do not say of the output."""
+    text = assignment.instructions
+    if unnamed := [name for name in assignment.files if name not in text]:
+        text += f"\n\nDeliver: {', '.join(unnamed)}"
+    if str(OUTPUT) not in text and "OUTPUT_DIR" not in text:
+        text += f"\n\nSave your work in {OUTPUT}. Nothing else is graded."
+    return [{"role": "system", "content": _SYSTEM_PROMPT}, {"role": "user", "content": text}]
+
+
+@cache
+def _check_sandbox() -> None:
+    """A reader that cannot start would otherwise look like a model that fails every task."""
+
+    async def attempt() -> None:
+        async with open_workspace(toolkit(), {}, Tools(), Limits()) as workspace:
+            script = "import docx, openpyxl, pptx, pdfplumber, workspace_tools.files"
+            if (result := await workspace.run(["python3", "-c", script])).return_code:
+                raise SandboxError(result.stderr[-500:].decode(errors="replace") or result.complaint)
+
+    try:
+        with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop running
+            thread.submit(asyncio.run, attempt()).result()
+    except (SandboxError, EpisodeError) as error:
+        raise UserError(
+            f"The document tools cannot run. They are copied to TMPDIR, which all must read. {error}"
+        ) from None

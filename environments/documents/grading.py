@@ -1,0 +1,99 @@
+"""The judge passes or fails each criterion, from the deliverables that it names."""
+
+import asyncio
+import json
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from environments.documents.tasks import Assignment, Criterion
+from environments.documents.workspace import Workspace
+from environments.tools.toolbox import ToolError
+from skyrl_core.errors import first_cause
+from skyrl_core.rollout.judge import Judge
+
+MOST_UNNAMED_FILES = 20
+_INSTRUCTIONS = """\
+An assistant was given a task, and produced the deliverables. Decide whether they meet this one criterion:
+
+{title}
+{match_criteria}
+
+End your answer with a JSON object such as {{"reasoning": "...", "verdict": "pass"}}, whose verdict is pass or fail."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    reasoning: str
+
+
+def resolve(wanted: str, files: Sequence[str], taken: Collection[str] = ()) -> str | None:
+    """By exact name, then as the only file of its kind, then by the words that the names share."""
+
+    def words(name: str) -> set[str]:
+        return set(re.findall(r"[^\W_]+", PurePosixPath(name).stem.lower()))
+
+    path = PurePosixPath(wanted)
+    if same := [name for name in files if name == wanted] or [n for n in files if PurePosixPath(n).name == path.name]:
+        return same[0]
+    free = [name for name in files if name not in taken]
+    alike = [name for name in free if PurePosixPath(name).suffix.lower() == path.suffix.lower()]
+    if len(alike) == 1:
+        return alike[0]
+    best = max(alike, key=lambda name: len(words(name) & words(wanted)), default=None)
+    return best if best and words(best) & words(wanted) else None
+
+
+async def collect(workspace: Workspace, assignment: Assignment, most_characters: int) -> list[dict[str, str]]:
+    """For each criterion, the texts by file name. What the agent left missing or unreadable is not among them."""
+    await workspace.end_processes()
+    try:
+        files = json.loads(await workspace.ask("list_output"))
+    except ToolError:
+        files = []
+    texts: dict[tuple[str, bool], str] = {}
+    collected = []
+    for criterion in assignment.criteria:
+        named = [resolve(assignment.file_of(name), files, assignment.files) for name in criterion.deliverables or ()]
+        chosen, redlines = list(filter(None, named)) if named else files[:MOST_UNNAMED_FILES], criterion.redlines
+        for name in (name for name in chosen if (name, redlines) not in texts):
+            try:
+                text = await workspace.ask("deliverable", name=name, redlines=redlines, most_characters=most_characters)
+            except ToolError:
+                text = ""
+            texts[name, redlines] = text.strip()
+        found = {name: text for name in chosen if (text := texts[name, redlines])}
+        collected.append({_clean(name): _clean(text[: most_characters // len(found)]) for name, text in found.items()})
+    return collected
+
+
+def _clean(text: str) -> str:
+    """Or a file's name that is not Unicode would fail the judge, and mask a bad episode."""
+    return text.encode(errors="replace").decode()
+
+
+async def grade(judge: Judge, assignment: Assignment, deliverables: Sequence[dict[str, str]]) -> list[Verdict]:
+    """Raises `JudgeError` if any criterion gets no verdict."""
+
+    async def one(criterion: Criterion, texts: dict[str, str]) -> Verdict:
+        if not texts:
+            return Verdict(False, "There is no readable deliverable for it.")
+        material = {"task": f"{assignment.title}\n\n{assignment.instructions}", "deliverables": texts}
+        instructions = _INSTRUCTIONS.format(title=criterion.title, match_criteria=criterion.match_criteria)
+        return await judge.ask(instructions, material, _verdict)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            asked = [group.create_task(one(*pair)) for pair in zip(assignment.criteria, deliverables, strict=True)]
+    except ExceptionGroup as errors:
+        raise first_cause(errors) from None
+    return [each.result() for each in asked]
+
+
+def _verdict(answer: dict[str, Any]) -> Verdict:
+    if (verdict := str(answer["verdict"]).strip().lower()) not in ("pass", "fail"):
+        raise ValueError(f"the verdict {verdict!r} is neither pass nor fail")
+    return Verdict(verdict == "pass", str(answer.get("reasoning", "")))

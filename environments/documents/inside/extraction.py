@@ -1,0 +1,156 @@
+"""Office files and PDFs as text. Each library is imported only for its own kind of file."""
+
+import codecs
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+MOST_FILE_MB = 50
+MOST_UNPACKED_MB = 200
+MOST_CHARACTERS = 10_000_000
+_WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+_FALLBACK = "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback"
+_WORD_CHARACTERS = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+
+
+class Refusal(Exception):
+    """Its message is for the model."""
+
+
+def extract(path: Path, redlines: bool = False) -> str:
+    """Tracked changes are taken as accepted, unless `redlines` asks to see them."""
+    check_size(path)
+    suffix = path.suffix.lower()
+    if suffix not in (".docx", ".xlsx", ".pptx", ".pdf"):
+        return plain_text(path)
+    try:
+        if suffix != ".pdf":
+            with zipfile.ZipFile(path) as archive:
+                if sum(member.file_size for member in archive.infolist()) > MOST_UNPACKED_MB * 2**20:
+                    raise Refusal(f"{path.name} is too large: it unpacks to more than {MOST_UNPACKED_MB} MB.")
+        lines, size = [], 0
+        for line in _docx(path, redlines) if suffix == ".docx" else _READERS[suffix](path):
+            lines.append(line)
+            if (size := size + len(line) + 1) > MOST_CHARACTERS:
+                raise Refusal(f"{path.name} is too large: it has more than {MOST_CHARACTERS} characters.")
+        return "\n".join(lines)
+    except Refusal:
+        raise
+    except MemoryError:
+        raise Refusal(f"{path.name} is too large to read in the sandbox's memory.") from None
+    except Exception as error:  # each library has its own
+        raise Refusal(f"{path.name} is not a readable {suffix} file ({type(error).__name__}: {error})"[:500]) from None
+
+
+def check_size(path: Path) -> None:
+    if path.stat().st_size > MOST_FILE_MB * 2**20:
+        raise Refusal(f"{path.name} is too large: the limit is {MOST_FILE_MB} MB.")
+
+
+def plain_text(path: Path) -> str:
+    content = path.read_bytes()
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", errors="replace")
+    elif b"\0" in content:
+        raise Refusal(f"{path.name} is a binary file. The readable kinds are .docx, .xlsx, .pptx, .pdf and text.")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _row(cells: Iterable[Any]) -> str:
+    return "| " + " | ".join("" if cell is None else " ".join(str(cell).split()) for cell in cells) + " |"
+
+
+def _docx(path: Path, redlines: bool) -> Iterator[str]:
+    import docx
+    from docx.oxml import parse_xml
+
+    document = docx.Document(str(path))
+    styles = {style.style_id: style.name or "" for style in document.styles}
+
+    # python-docx's own `text` skips insertions, content controls and text boxes.
+    def text(element: Any) -> str:
+        tag = str(element.tag).removeprefix(_WORD)
+        if tag in ("t", "delText"):
+            return element.text or ""
+        if tag in ("pPr", "rPr", _FALLBACK):
+            return ""
+        if tag in ("footnoteReference", "endnoteReference"):
+            return f"[{tag.removesuffix('Reference')} {element.get(_WORD + 'id')}]"
+        inner = _WORD_CHARACTERS.get(tag, "") + "".join(map(text, element)) + "\n" * (tag == "p")
+        if tag in ("del", "moveFrom"):
+            return f"[-{inner}-]" if redlines and inner else ""
+        return f"[+{inner}+]" if tag in ("ins", "moveTo") and redlines and inner else inner
+
+    def blocks(parent: Any) -> Iterator[str]:
+        for element in parent:
+            if element.tag == _WORD + "tbl":
+                yield from (_row(map(text, row.iterfind(_WORD + "tc"))) for row in element.iterfind(_WORD + "tr"))
+            elif element.tag != _WORD + "p":
+                yield from blocks(element)
+            elif line := text(element).strip():
+                kind, _, level = styles.get(element.style, "").rpartition(" ")
+                listed = kind == "List" or element.find(f"{_WORD}pPr/{_WORD}numPr") is not None
+                yield ("#" * int(level) + " " if kind == "Heading" and level.isdigit() else "- " * listed) + line
+
+    yield from blocks(document.element.body)
+    for relation in document.part.rels.values():
+        kind = relation.reltype.rpartition("/")[2]
+        if kind in ("header", "footer", "footnotes", "endnotes", "comments") and not relation.is_external:
+            for note in parse_xml(relation.target_part.blob):
+                if line := text(note).strip():
+                    yield f"[{' '.join(filter(None, (kind.removesuffix('s'), note.get(_WORD + 'id'))))}] {line}"
+
+
+def _xlsx(path: Path) -> Iterator[str]:
+    """A formula that no spreadsheet program has calculated yet has no value, and is shown as it is written."""
+    import openpyxl
+
+    values, formulas = (openpyxl.load_workbook(path, read_only=True, data_only=only) for only in (True, False))
+    for sheets in zip(values.worksheets, formulas.worksheets, strict=True):
+        yield f"## Sheet: {sheets[0].title}"
+        for sheet in sheets:
+            sheet.reset_dimensions()  # some programs save wrong ones
+        for rows in zip(*(sheet.iter_rows(values_only=True) for sheet in sheets), strict=True):
+            cells = [formula if value is None else value for value, formula in zip(*rows, strict=True)]
+            while cells and cells[-1] is None:
+                cells.pop()
+            if cells:
+                yield _row(cells)
+
+
+def _pptx(path: Path) -> Iterator[str]:
+    import pptx
+
+    def lines(shapes: Any) -> Iterator[str]:
+        for shape in shapes:
+            if shape.has_text_frame and shape.text_frame.text.strip():
+                yield shape.text_frame.text.replace("\v", "\n")
+            if getattr(shape, "has_table", False):
+                yield from (_row(cell.text for cell in row.cells) for row in shape.table.rows)
+            yield from lines(getattr(shape, "shapes", ()))
+
+    for number, slide in enumerate(pptx.Presentation(str(path)).slides, 1):
+        yield f"## Slide {number}"
+        yield from lines(slide.shapes)
+        if slide.has_notes_slide and (notes := slide.notes_slide.notes_text_frame) is not None and notes.text.strip():
+            yield f"[notes] {notes.text}"
+
+
+def _pdf(path: Path) -> Iterator[str]:
+    import pdfplumber
+
+    with pdfplumber.open(path) as document:
+        for page in document.pages:
+            yield f"## Page {page.page_number}"
+            yield page.extract_text() or "[This page has no text. It may be a scan.]"
+            yield from (_row(row) for table in page.extract_tables() for row in table)
+            page.close()
+
+
+_READERS = {".xlsx": _xlsx, ".pptx": _pptx, ".pdf": _pdf}

@@ -1,0 +1,142 @@
+"""The tools that work on files. They stay within the workspace, even through links."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from .extraction import MOST_FILE_MB, Refusal, check_size, extract
+
+WORKSPACE = Path("/workspace")
+DOCUMENTS = WORKSPACE / "documents"
+OUTPUT = WORKSPACE / "output"
+MOST_FILES = 100
+MOST_MATCHES = 250
+_LONGEST_MATCH = 500
+
+
+def _inside(path: Path) -> Path:
+    if not (real := Path(os.path.realpath(path))).is_relative_to(WORKSPACE):
+        raise Refusal(f"{path} is outside the workspace, {WORKSPACE}.")
+    return real
+
+
+def _find(name: str, *folders: Path) -> Path:
+    for path in (_inside(folder / name) for folder in folders):
+        if path.exists():
+            return path
+    raise Refusal(f"{name} does not exist.")
+
+
+def _file(name: str, *folders: Path) -> Path:
+    if not (path := _find(name, *folders)).is_file():
+        raise Refusal(f"{name} is not a file.")
+    return path
+
+
+def _save(path: Path, content: str) -> None:
+    if path.is_relative_to(DOCUMENTS):
+        raise Refusal(f"{DOCUMENTS} is read-only.")
+    if path.exists() and not path.is_file():
+        raise Refusal(f"{path} is not a file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode())
+
+
+def _matches(folder: Path, pattern: str) -> list[Path]:
+    if pattern.startswith("/") or ".." in PurePosixPath(pattern).parts:
+        parts = PurePosixPath(pattern).parts
+        fixed = next((index for index, part in enumerate(parts) if re.search(r"[*?\[]", part)), len(parts) - 1)
+        folder, pattern = _inside(folder.joinpath(*parts[:fixed])), "/".join(parts[fixed:])
+    found = {Path(os.path.realpath(path)) for path in folder.glob(re.sub(r"(^|/)\*\*$", r"\1**/*", pattern))}
+    return sorted(path for path in found if path.is_relative_to(WORKSPACE) and path.is_file())
+
+
+def _limited(lines: Iterator[str], most: int) -> str:
+    found = list(islice(lines, most + 1))
+    return "\n".join(found[:most] + [f"[Only the first {most} are shown.]"] * (len(found) > most)) or "No matches."
+
+
+def read(file_path: str, offset: int, limit: int | None, most_characters: int) -> str:
+    lines = extract(_file(file_path, WORKSPACE, DOCUMENTS, OUTPUT)).removesuffix("\n").split("\n")
+    if offset >= len(lines):
+        raise Refusal(f"{file_path} has only {len(lines)} line(s).")
+    text = "\n".join(lines[offset:][:limit])
+    if len(text) <= most_characters:
+        return text or "[Nothing.]"
+    shown = text[: most_characters - 120]  # with room for the note
+    shown, note = (shown.rpartition("\n")[0], "") if "\n" in shown else (shown, "The line is cut. ")
+    return f"{shown}\n[{note}There are {len(lines)} lines. Go on with offset={offset + shown.count(chr(10)) + 1}.]"
+
+
+def write(file_path: str, content: str) -> str:
+    named = PurePosixPath(file_path).parts[:1] in ((OUTPUT.name,), (DOCUMENTS.name,))
+    _save(path := _inside((WORKSPACE if named else OUTPUT) / file_path), content)
+    return f"Wrote {len(content)} characters to {path}."
+
+
+def edit(file_path: str, old_string: str, new_string: str, replace_all: bool) -> str:
+    check_size(path := _file(file_path, OUTPUT, WORKSPACE, DOCUMENTS))
+    try:
+        text = path.read_bytes().decode()
+    except UnicodeDecodeError:
+        raise Refusal(f"{file_path} is not UTF-8 text, so it cannot be edited.") from None
+    count = text.count(old_string)
+    if not count:
+        raise Refusal(f"old_string does not occur in {file_path}.")
+    if count > 1 and not replace_all:
+        raise Refusal(f"old_string occurs {count} times in {file_path}. Make it unique, or set replace_all.")
+    _save(path, text.replace(old_string, new_string))
+    return f"Replaced {count} occurrence(s) in {path}."
+
+
+def glob(pattern: str, path: str | None) -> str:
+    def age(file: Path) -> int:  # documents are copied in, so their times would differ from episode to episode
+        return 0 if file.is_relative_to(DOCUMENTS) else -file.stat().st_mtime_ns
+
+    folder = _find(path, WORKSPACE, DOCUMENTS, OUTPUT) if path else DOCUMENTS
+    found = _matches(folder, pattern) or ([] if path or "/" not in pattern else _matches(WORKSPACE, pattern))
+    return _limited((str(file.relative_to(WORKSPACE)) for file in sorted(found, key=age)), MOST_FILES)
+
+
+def grep(pattern: str, path: str | None, glob: str | None, output_mode: str) -> str:
+    expression, root = re.compile(pattern), _find(path, WORKSPACE, DOCUMENTS, OUTPUT) if path else DOCUMENTS
+    names = glob or "*"
+
+    def found() -> Iterator[str]:
+        for file in [root] if root.is_file() else _matches(root, names if "/" in names else f"**/{names}"):
+            name = file.relative_to(WORKSPACE)
+            if file.stat().st_size > MOST_FILE_MB * 2**20:
+                yield f"[{name} is too large to search.]"
+                continue
+            lines = enumerate(file.read_text("utf-8-sig", errors="replace").split("\n"), 1)
+            hits = [(number, line) for number, line in lines if expression.search(line)]
+            if output_mode == "content":
+                yield from (f"{name}:{number}:{line[:_LONGEST_MATCH]}" for number, line in hits)
+            elif hits:
+                yield f"{name}:{len(hits)}" if output_mode == "count" else str(name)
+
+    return _limited(found(), MOST_MATCHES)
+
+
+def list_output() -> str:
+    """For the judge. A link to one of the task's documents is not the agent's work."""
+    files = (path for path in _matches(OUTPUT, "**/*") if path.is_relative_to(OUTPUT))
+    return json.dumps([str(path.relative_to(OUTPUT)) for path in islice(files, 1000)])
+
+
+def deliverable(name: str, redlines: bool, most_characters: int) -> str:
+    return extract(_file(name, OUTPUT), redlines)[:most_characters]
+
+
+TOOLS: dict[str, Callable[..., str]] = {
+    "read": read,
+    "write": write,
+    "edit": edit,
+    "glob": glob,
+    "grep": grep,
+    "list_output": list_output,
+    "deliverable": deliverable,
+}

@@ -1,0 +1,111 @@
+"""A task is a folder with `task.json` and `documents/`. Only the documents enter the sandbox."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+
+from skyrl_core.config.base import user_path
+from skyrl_core.errors import UserError
+from skyrl_core.trajectory import Task
+
+MOST_DOCUMENTS = 1000
+MOST_DOCUMENTS_MB = 1024
+_MOST_JSON_MB = 16
+_CLUTTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class EvaluationOptions(BaseModel):
+    include_docx_redlines: bool = False
+
+
+class Criterion(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    id: Text
+    title: Text
+    match_criteria: Text
+    deliverables: list[Text] | None = None
+    evaluation_options: EvaluationOptions | None = None
+
+    @property
+    def redlines(self) -> bool:
+        return bool(self.evaluation_options and self.evaluation_options.include_docx_redlines)
+
+
+class Assignment(BaseModel):
+    title: Text
+    instructions: Text
+    criteria: list[Criterion] = Field(min_length=1)
+    deliverables: list[Text] | dict[Text, Text] | None = None
+
+    def file_of(self, deliverable: str) -> str:
+        """Where `deliverables` is a mapping, criteria name its keys."""
+        return self.deliverables.get(deliverable, deliverable) if isinstance(self.deliverables, dict) else deliverable
+
+    @property
+    def files(self) -> list[str]:
+        named = [*(self.deliverables or ()), *(name for each in self.criteria for name in each.deliverables or ())]
+        return list(dict.fromkeys(map(self.file_of, named)))
+
+
+def read_assignment(folder: Path) -> Assignment:
+    file = folder / "task.json"
+    if file.stat().st_size > _MOST_JSON_MB * 2**20:
+        raise UserError(f"{file} is larger than {_MOST_JSON_MB} MB")
+    try:
+        return Assignment.model_validate(json.loads(file.read_bytes()))  # which also reads a BOM and UTF-16
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, fault['loc'])) or 'the file'}: {fault['msg']}" for fault in error.errors()[:5])
+        raise UserError(f"{file}: {'; '.join(faults)}") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{file} is not JSON in UTF-8: {error}") from None
+
+
+def documents_of(folder: Path) -> dict[str, Path]:
+    """By their paths below `documents/`."""
+    root = folder / "documents"
+    if not root.is_dir():
+        raise UserError(f"{folder} has no folder called documents")
+    found = {}
+    for path in sorted(root.rglob("*")):
+        name = path.relative_to(root)
+        if any(part.startswith(_CLUTTER) for part in name.parts):
+            continue
+        if path.is_symlink() and not (path.is_file() and path.resolve().is_relative_to(root.resolve())):
+            raise UserError(f"{path} is a link to something other than a file in {root}; replace it by a copy")
+        if path.is_file():
+            found[str(name)] = path
+    if any(path.samefile(folder / "task.json") for path in found.values()):
+        raise UserError(f"{root} holds the task's task.json, so the agent could read the rubric")
+    if len(found) > MOST_DOCUMENTS or sum(path.stat().st_size for path in found.values()) > MOST_DOCUMENTS_MB * 2**20:
+        raise UserError(f"{root} has more than {MOST_DOCUMENTS} files, or more than {MOST_DOCUMENTS_MB} MB")
+    return found
+
+
+def find_tasks(sources: Sequence[str]) -> list[Task]:
+    """Every one is read, so that none fails later. An id is the path below what all sources share."""
+    roots, folders = [user_path(source) for source in sources], dict[Path, None]()
+    for root in roots:
+        if not (found := list(_task_folders(root))):
+            raise UserError(f"{root} {'holds no task.json' if root.is_dir() else 'is not a folder'}")
+        folders |= dict.fromkeys(found)
+    for folder in folders:
+        read_assignment(folder)
+        documents_of(folder)
+    shared = os.path.commonpath([root.parent if root in folders else root for root in roots] or ["/"])
+    return [Task(str(folder.relative_to(shared)), str(folder)) for folder in folders]
+
+
+def _task_folders(root: Path) -> Iterator[Path]:
+    for folder, below, files in root.walk():
+        is_task = "task.json" in files
+        below[:] = sorted(
+            name for name in below if not name.startswith(_CLUTTER) and not (is_task and name == "documents")
+        )
+        if is_task:
+            yield folder

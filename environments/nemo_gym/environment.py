@@ -1,0 +1,114 @@
+"""Posts a row to a Gym agent, which plays and verifies it. The gateway records the tokens, as for any episode."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from environments.nemo_gym.agents import check_running, choose, find_agents
+from environments.nemo_gym.relay import Relay, Visit, check_address
+from environments.nemo_gym.rows import PARAMS, agent_name, read_tasks, request_for
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+from skyrl_core.gateway.template import Tool
+from skyrl_core.rollout.environment import Failure, Outcome, Split
+from skyrl_core.trajectory import Task
+
+_MOST_ANSWER_BYTES = 256 * 2**20
+
+
+class GymError(Exception):
+    """Gym's servers failed, or gave no reward."""
+
+
+class GymTimeoutError(GymError):
+    """We cannot tell a slow model from a slow verifier, so this is not the model's fault."""
+
+
+class GymMaskedSample(Exception):
+    """Gym says that its reward does not reflect the policy."""
+
+
+class NemoGym:
+    def __init__(self, config: Config, run_dir: Path) -> None:
+        self._settings, self._agents = config.nemo_gym, find_agents(config.nemo_gym)
+        self._most_tokens = config.generator.sampling_params.max_generate_length
+        self._relay = Relay(config.nemo_gym, run_dir)
+
+    @staticmethod
+    def load_tasks(config: Config, split: Split) -> list[Task]:
+        try:
+            placed = list(read_tasks(config, split))
+        except UserError as error:
+            raise UserError(f"data.{split}_data: {error}") from None
+        agents, used = find_agents(config.nemo_gym), set()
+        for place, task in placed:
+            try:
+                used.add(choose(agents, agent_name(json.loads(task.source))))
+            except UserError as error:
+                raise UserError(f"data.{split}_data: {place}: {error}") from None
+        for agent in used:
+            check_running(agent)
+        check_address(config.nemo_gym)
+        return [task for _, task in placed]
+
+    @staticmethod
+    def tools_of(config: Config, tasks: Sequence[Task]) -> list[Sequence[Tool]]:
+        return [json.loads(task.source)[PARAMS].get("tools") or () for task in tasks]
+
+    async def run(self, task: Task, name: str, api_base: str) -> Outcome:
+        row, limit = json.loads(task.source), self._settings.timeout_sec
+        agent = choose(self._agents, agent_name(row))
+        details = {"agent": agent.name}
+        async with self._relay.visit(api_base) as visit:
+            try:
+                async with asyncio.timeout(limit):
+                    answer = await _post(f"{agent.url}/run", request_for(row, self._most_tokens, visit.ticket))
+                return _outcome(answer, visit, details)
+            except TimeoutError:
+                late = GymTimeoutError(f"{agent.name} did not answer in {limit:g} s")
+                failure = Failure.of(late, infrastructure=True, time_limit_sec=limit)
+            except (GymError, aiohttp.ClientError) as error:
+                failure = _overflow(visit) or Failure.of(GymError(f"{agent.name}: {error}"), infrastructure=True)
+        return Outcome(None, failure, details)
+
+    async def close(self) -> None:
+        await self._relay.close()
+
+
+async def _post(url: str, row: dict[str, Any]) -> Any:
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session, session.post(url, json=row) as reply:
+        body = bytearray()
+        async for chunk in reply.content.iter_any():
+            body += chunk
+            if len(body) > _MOST_ANSWER_BYTES:
+                raise GymError(f"its answer exceeds {_MOST_ANSWER_BYTES // 2**20} MiB")
+    try:
+        if reply.ok and isinstance(answer := json.loads(body), dict):
+            return answer
+    except ValueError:
+        pass
+    raise GymError(f"status {reply.status}: {body[:1000].decode(errors='replace')}")
+
+
+def _outcome(answer: dict[str, Any], visit: Visit, details: dict[str, str]) -> Outcome:
+    reward, older = answer.get("reward"), answer.get("instance_config")
+    said = ": ".join(str(answer[key]) for key in ("failure_kind", "failure_reason") if answer.get(key))
+    details = details | {"verifier_output": said}
+    if answer.get("mask_sample") or (isinstance(older, dict) and older.get("mask_sample")):
+        return Outcome(None, Failure.of(GymMaskedSample(said), infrastructure=True, permanent=True), details)
+    if not isinstance(reward, int | float):
+        raise GymError(f"its answer has no reward. {said}")
+    if not visit.requests:
+        raise GymError("it never asked our policy. Check Gym's policy_base_url, and that the agent passes `user` on.")
+    return Outcome(reward, _overflow(visit), details)
+
+
+def _overflow(visit: Visit) -> Failure | None:
+    """Gym hides one from its agent, as an empty reply that was cut."""
+    if visit.refusal and visit.refusal["code"] == "context_length_exceeded":
+        return Failure(("ContextLengthExceededError",), visit.refusal["message"], out_of_budget=True)
+    return None

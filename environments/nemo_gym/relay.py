@@ -1,0 +1,143 @@
+"""Takes the requests of Gym's model server to the attempts that they belong to.
+
+Gym knows one address for the policy, while each attempt has its own URL on the loopback of some rollout worker. So a
+row carries a ticket. The worker that holds the policy's address passes a request on to the door of the ticket's worker,
+and that one to its gateway. The run's folder lists the doors, so a request can name no other destination.
+"""
+
+import asyncio
+import errno
+import json
+import re
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from skyrl_core.config.tool_use import NemoGym
+from skyrl_core.errors import UserError
+from skyrl_core.files import write_atomically
+from skyrl_core.gateway.asking import RequestError
+from skyrl_core.gateway.responses import error_response
+from skyrl_core.gateway.server import MAX_BODY_BYTES
+
+_TICKET = re.compile(r"([0-9a-f]{16})-[0-9a-f]{32}")
+_BACKLOG = 4096
+
+
+@dataclass
+class Visit:
+    ticket: str
+    api_base: str
+    requests: int = 0
+    refusal: dict[str, str] | None = None
+    """The gateway's error, if it gave one to the latest request."""
+
+
+class _Addressed(msgspec.Struct):
+    user: str | None = None
+
+
+class Relay:
+    def __init__(self, settings: NemoGym, run_dir: Path) -> None:
+        self._address, self._doors = (settings.policy_host, settings.policy_port), run_dir / "nemo_gym"
+        self._name, self._visits = secrets.token_hex(8), dict[str, Visit]()
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app.router.add_post("/v1/{route:(chat/)?completions}", self._respond)
+        # A reply that Gym no longer waits for must be aborted, and not trained.
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, keepalive_timeout=3600)
+        self._opening, self._holds_address = asyncio.Lock(), False
+        self._session: aiohttp.ClientSession | None = None
+
+    @asynccontextmanager
+    async def visit(self, api_base: str) -> AsyncIterator[Visit]:
+        await self._open()
+        visit = Visit(f"{self._name}-{secrets.token_hex(16)}", api_base)
+        self._visits[visit.ticket] = visit
+        try:
+            yield visit
+        finally:
+            del self._visits[visit.ticket]
+
+    async def close(self) -> None:
+        if self._session:
+            await self._runner.cleanup()
+            await self._session.close()
+
+    async def _open(self) -> None:
+        async with self._opening:
+            if self._session is None:
+                door = socket.create_server((_own_address(*self._address), 0))
+                self._doors.mkdir(exist_ok=True)
+                entry = {"format_version": 1, "url": "http://{}:{}".format(*door.getsockname())}
+                write_atomically(self._doors / f"{self._name}.json", json.dumps(entry).encode())
+                await self._runner.setup()
+                await web.SockSite(self._runner, door, backlog=_BACKLOG).start()
+                connector = aiohttp.TCPConnector(limit=0)
+                self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+            if not self._holds_address:  # tried for each episode, since the worker that had it may be gone
+                with suppress(OSError):
+                    await web.SockSite(self._runner, socket.create_server(self._address), backlog=_BACKLOG).start()
+                    self._holds_address = True
+
+    async def _respond(self, request: web.Request) -> web.Response:
+        try:
+            return await self._forward(request)
+        except web.HTTPRequestEntityTooLarge:
+            error = RequestError.overflow("32 MiB for a request's body", "more")
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as cause:
+            error = RequestError.invalid(f"body: {cause}")
+        except aiohttp.ClientError as cause:
+            error = RequestError(502, "worker_lost", f"The episode's rollout worker does not answer: {cause}")
+        except RequestError as refusal:
+            error = refusal
+        return web.Response(
+            body=bytes(error_response(error).body), status=error.status, content_type="application/json"
+        )
+
+    async def _forward(self, request: web.Request) -> web.Response:
+        assert self._session
+        body = await request.read()
+        ticket = msgspec.json.decode(body, type=_Addressed).user or ""
+        if visit := self._visits.get(ticket):
+            visit.requests += 1
+        base = visit.api_base if visit else await self._door_of(ticket)
+        async with self._session.post(f"{base}/{request.match_info['route']}", data=body) as response:
+            answer = await response.read()
+        if visit:
+            visit.refusal = None if response.ok else json.loads(answer)["error"]
+        return web.Response(body=answer, status=response.status, content_type=response.content_type)
+
+    async def _door_of(self, ticket: str) -> str:
+        if (match := _TICKET.fullmatch(ticket)) and match[1] != self._name:
+            with suppress(FileNotFoundError):
+                entry = await asyncio.to_thread((self._doors / f"{match[1]}.json").read_bytes)
+                return f"{json.loads(entry)['url']}/v1"
+        # Not 404, which Gym would retry.
+        raise RequestError(
+            410, "attempt_ended", "`user` is not that of a running episode. Gym's agent must pass it on."
+        )
+
+
+def check_address(settings: NemoGym) -> None:
+    try:
+        socket.create_server((settings.policy_host, settings.policy_port)).close()
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL:  # that may be another node's address
+            raise UserError(
+                f"Cannot listen on nemo_gym.policy_host={settings.policy_host}, "
+                f"nemo_gym.policy_port={settings.policy_port}: {error.strerror}"
+            ) from None
+
+
+def _own_address(host: str, port: int) -> str:
+    """That by which this node reaches the policy's. Connecting a datagram socket sends nothing."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))
+        return probe.getsockname()[0]

@@ -1,0 +1,97 @@
+"""Typed functions and a reward make a multi-turn environment. Its tasks are rows of prompts."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from environments.prompts.environment import Prompts
+from environments.prompts.rows import Problem
+from environments.tools.conversation import converse, needs_reward
+from environments.tools.toolbox import Toolbox, call_either_kind
+from skyrl_core.algorithms.rewards import as_reward
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+from skyrl_core.gateway.template import Tool
+from skyrl_core.rollout.environment import Failure, Outcome
+from skyrl_core.rollout.phases import enter_phase
+from skyrl_core.trajectory import Task
+
+
+@dataclass
+class ToolEpisode:
+    """A tool gets it through a parameter of this type, which the model does not see."""
+
+    problem: Problem
+    messages: list[dict[str, Any]]
+    """The chat so far, in OpenAI's form."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """For the tools and the reward. It starts empty."""
+
+    @property
+    def reply(self) -> str:
+        """The text that ended the episode. Empty if it ended in any other way."""
+        last = self.messages[-1]
+        return last["content"] if last["role"] == "assistant" and not last.get("tool_calls") else ""
+
+
+class ToolEnvironment(Prompts):
+    """A subclass sets `tools`, and perhaps changes `reward`."""
+
+    tools: ClassVar[Sequence[Callable[..., Any]]] = ()
+    system_prompt: ClassVar[str | None] = None
+    """For rows that have none. In any system prompt, `{tools}` becomes the list of the tools."""
+
+    def __init__(self, config: Config, run_dir: Path) -> None:
+        super().__init__(config, run_dir)
+        self._toolbox = self._new_toolbox()
+
+    def reward(self, episode: ToolEpisode) -> Any:
+        """A number. It may be `async`. By default, the final reply is compared with the row's answer."""
+        return self.grade(episode.reply, episode.problem)
+
+    @classmethod
+    def check(cls, config: Config, problem: Problem) -> None:
+        if cls.reward is ToolEnvironment.reward:
+            super().check(config, problem)
+
+    @classmethod
+    def tools_of(cls, config: Config, tasks: Sequence[Task]) -> list[Sequence[Tool]]:
+        return [cls._new_toolbox().schemas] * len(tasks)
+
+    @classmethod
+    def first_prompts(cls, config: Config, tasks: Sequence[Task]) -> list[list[dict[str, str]]]:
+        toolbox = cls._new_toolbox()
+        return [cls._opening(Problem.of(task), toolbox) for task in tasks]
+
+    @classmethod
+    def _new_toolbox(cls) -> Toolbox:
+        if not cls.tools:
+            raise UserError(f"{cls.__name__} has no tools. Set `tools` in a subclass of ToolEnvironment.")
+        return Toolbox(cls.tools, hidden=ToolEpisode)
+
+    @classmethod
+    def _opening(cls, problem: Problem, toolbox: Toolbox) -> list[dict[str, str]]:
+        first, *rest = problem.messages
+        if first["role"] != "system":
+            if not cls.system_prompt:
+                return [first, *rest]
+            first, rest = {"role": "system", "content": cls.system_prompt}, problem.messages
+        return [first | {"content": first["content"].replace("{tools}", toolbox.listing)}, *rest]
+
+    async def run(self, task: Task, name: str, api_base: str) -> Outcome:
+        problem, toolbox = Problem.of(task), self._toolbox
+        details = {"instruction": problem.question} | ({"ground_truth": problem.answer} if problem.answer else {})
+        episode = ToolEpisode(problem, self._opening(problem, toolbox))
+        call = partial(toolbox.call, context=episode, timeout_sec=self.config.tools.call_timeout_sec)
+        failure = await converse(self.config, api_base, episode.messages, toolbox.schemas, call)
+        if not needs_reward(self.config, failure):
+            return Outcome(None, failure, details)
+        enter_phase("verifying")
+        try:
+            async with asyncio.timeout(self.config.tools.episode_timeout_sec):
+                return Outcome(as_reward(await call_either_kind(self.reward, episode)), failure, details)
+        except Exception as error:
+            return Outcome(None, Failure.of(error, infrastructure=True, permanent=True), details)
