@@ -9,6 +9,7 @@ from skyrl_core.config.base import is_under, leaves
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import ENGINE, HARBOR, OWN_AGENTS, for_both_models, suggestion, under
 from skyrl_core.config.terminal_bench import EXTRA_BODY_TYPES, TestShaper
+from skyrl_core.config.tool_use import DOCUMENTS, NEMO_GYM, STOCKROOM
 
 _ALGORITHM = "trainer.algorithm"
 
@@ -87,6 +88,7 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
     ]
     found: dict[str, list[str]] = {}
     rules = [*NEVER_ACT.items(), *_in_algorithm(config), *_in_rewards(config), *_in_training(config, validates)]
+    rules += _in_tool_use(config)
     for reason, prefixes in [*rules, *_in_engines(config, on_cpu), *_in_trials(config), *_in_publishing(config)]:
         for key in [key for key in unexplained if any(is_under(key, prefix) for prefix in prefixes)]:
             found.setdefault(reason, []).append(key)
@@ -136,7 +138,7 @@ def _in_rewards(config: Config) -> Idle:
     if not rewards.judge.model:
         yield "there is no rewards.judge.model", _but("model", "rewards.judge")
     elif not rewards.judge.rubric:
-        own = config.environment_class in (HARBOR_ENVIRONMENT, *PROMPT_ENVIRONMENTS)
+        own = config.environment_class in (HARBOR_ENVIRONMENT, *PROMPT_ENVIRONMENTS, STOCKROOM, NEMO_GYM)
         yield "there is no rewards.judge.rubric", ["rewards.judge" if own else "rewards.judge.weight"]
     if not rewards.overlong.buffer_tokens:
         yield "the overlong buffer is 0", _but("buffer_tokens", "rewards.overlong")
@@ -207,6 +209,22 @@ def _in_engines(config: Config, on_cpu: bool) -> Idle:
         yield "there is no GPU", keys + for_both_models("fsdp_config.cpu_offload")
     if config.trainer.placement.colocate_all:
         yield "shared GPUs sync over gloo", ["generator.weight_sync_backend"]
+
+
+def _in_tool_use(config: Config) -> Idle:
+    name = config.environment_class
+    unread = dict.fromkeys((HARBOR_ENVIRONMENT, *PROMPT_ENVIRONMENTS), "tools documents nemo_gym") | {
+        STOCKROOM: "documents nemo_gym data.prompts data.train_data data.val_data",
+        DOCUMENTS: "nemo_gym data.prompts",
+        NEMO_GYM: "tools documents data.prompts data.generated_tasks",
+    }
+    yield "this environment does not read it", unread.get(name, "").split()
+    if name in (STOCKROOM, DOCUMENTS, NEMO_GYM):
+        read = _OF_EVERY_ENVIRONMENT.split() + ["override_memory_mb", "override_storage_mb"] * (name == DOCUMENTS)
+        of_trials = [key for key in type(config.terminal_bench_config.harbor).model_fields if key not in read]
+        yield "the environment runs no Harbor trials", under(HARBOR, " ".join(of_trials))
+    if config.nemo_gym.agent_urls:
+        yield "nemo_gym.agent_urls is given", ["nemo_gym.head_url"]
 
 
 def _in_trials(config: Config) -> Idle:
@@ -309,8 +327,6 @@ def _trials(config: Config) -> Iterator[str]:
             f"A trial may take {limit:g} s, and a worker is replaced if it finishes no group in "
             f"trainer.timeouts.rollout_sec={deadline:g}"
         )
-    if harbor.name not in OWN_AGENTS:
-        yield "The gateway refuses tools, streaming and stop strings: an agent that uses one is always masked"
 
 
 def _error_lists(config: Config) -> Iterator[str]:

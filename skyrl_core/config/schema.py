@@ -12,12 +12,13 @@ from skyrl_core.config.generator import Generator
 from skyrl_core.config.plan import Plan
 from skyrl_core.config.rewards import Rewards
 from skyrl_core.config.terminal_bench import TerminalBench
+from skyrl_core.config.tool_use import Documents, NemoGym, Tools
 from skyrl_core.config.trainer import Trainer
 
 
 class GeneratedTasks(Section):
     train: NonNegativeInt = 0
-    """Where `train_data` is empty, generate this many file-handling tasks."""
+    """Where `train_data` is empty, generate this many of the environment's synthetic tasks."""
     val: NonNegativeInt = 0
     """Held-out tasks to generate with them, where `val_data` is empty too."""
 
@@ -70,6 +71,9 @@ class Config(Section):
     generator: Generator = Generator()
     data: Data = Data()
     rewards: Rewards = Rewards()
+    tools: Tools = Tools()
+    documents: Documents = Documents()
+    nemo_gym: NemoGym = NemoGym()
     terminal_bench_config: TerminalBench = TerminalBench()
     check: Check = Check()
     plan: Plan = Plan()

@@ -24,6 +24,7 @@ from skyrl_core.tracking.trackers import tracking
 from skyrl_core.training.layout import Layout, is_loopback, plan_layout
 from skyrl_core.training.model_source import ModelSource, find_model, has_plain_head, packs
 from skyrl_core.training.named_code import check_named_code
+from skyrl_core.training.preflight import check_tools
 from skyrl_core.training.ray_cluster import cluster_nodes, ray_cluster
 from skyrl_core.training.resume import checkpoint_needs, find_start, is_finished
 from skyrl_core.trajectory import Task
@@ -74,6 +75,7 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
                 return "completed"
             train_tasks, val_tasks = load_tasks(config, trains=trains)
             model = find_model(config)
+            check_tools(config, model, [*train_tasks, *val_tasks])
             start = find_start(config, folder, model, train_tasks) if trains else None
         except OSError as error:
             raise UserError(str(error)) from None
