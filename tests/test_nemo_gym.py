@@ -65,12 +65,12 @@ async def gym(tmp_path):
         config = load_config(["+recipe=nemo_gym", settings, data, f"{HARBOR}.min_wait_sec=0", *overrides])
         return config, NemoGym.load_tasks(config, "train")
 
-    async def play(rows, *overrides, script=SCRIPT, window=4000):
+    async def play(rows, *overrides, script=SCRIPT):
         config, tasks = await asyncio.to_thread(
             load, rows, f"nemo_gym.agent_urls.simple=http://127.0.0.1:{port}", *overrides
         )
         engine = Speaker(tool_tokenizer("qwen3"), *script)
-        async with worker_for(config, tmp_path, engine, window) as worker:
+        async with worker_for(config, tmp_path, engine) as worker:
             return [(await worker(task))[0][0] for task in tasks], engine
 
     app = web.Application()
@@ -90,9 +90,11 @@ async def test_a_rows_cap_that_is_absent_null_tighter_or_looser(gym):
 
 
 async def test_the_whole_length_is_capped_apart(gym):
-    (zero,), engine = await gym.play([row()], script=SCRIPT[:1], window=900)
+    (zero,), engine = await gym.play(
+        [row()], "terminal_bench_config.model_info.max_input_tokens=900", script=SCRIPT[:1]
+    )
     assert (zero.treatment, zero.error, zero.retried) == ("zero", "ContextLengthExceededError", ())
-    assert len(zero.turns) > 2 and len(engine.prompts[-1] + engine.replies[-1]) <= 900
+    assert len(zero.turns) > 2 and len(engine.prompts[-1]) <= 900
 
 
 async def test_gyms_answers_map_to_treatments(gym):

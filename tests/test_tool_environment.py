@@ -104,11 +104,11 @@ def guessing(tmp_path, monkeypatch):
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.DOTALL)[0], vars(mine))
     (tmp_path / "rows.csv").write_text("prompt,answer\nBegin.,42\n")
 
-    async def run(script, *overrides, window=4000):
+    async def run(script, *overrides):
         data = f"data.train_data=[{tmp_path / 'rows.csv'}]"
         config = load_config(["+recipe=tools", "environment_class=mine:Guessing", data, *overrides])
         engine = Speaker(tool_tokenizer("gemma4_v10"), *script)
-        async with worker_for(config, tmp_path, engine, window) as play:
+        async with worker_for(config, tmp_path, engine) as play:
             (episode,), summary = await play(mine.Guessing.load_tasks(config, "train")[0])
         return types.SimpleNamespace(episode=episode, summary=summary, engine=engine, config=config)
 
@@ -147,8 +147,9 @@ async def test_how_episodes_end(guessing):
     assert ending(await guessing([guesses(1)], "tools.max_turns=4")) == ("passthrough", -0.2, None)
     broken = await guessing(["<|tool_call>call:guess{number:}<tool_call|><|tool_response>"])
     assert ending(broken) == ("passthrough", 0, None) and ending_metrics([broken.summary], [])["tools/malformed"] == 1
-    assert ending(await guessing([guesses(1)], window=450)) == ("zero", 0, "ContextLengthExceededError")
-    kept = await guessing([guesses(1)], f"{HARBOR}.passthrough_exceptions=[ContextLengthExceededError]", window=450)
+    short = "terminal_bench_config.model_info.max_input_tokens=450"
+    assert ending(await guessing([guesses(1)], short)) == ("zero", 0, "ContextLengthExceededError")
+    kept = await guessing([guesses(1)], f"{HARBOR}.passthrough_exceptions=[ContextLengthExceededError]", short)
     assert kept.episode.treatment == "passthrough" and kept.episode.reward < 0
     assert ending(await guessing([guesses(1)], "tools.episode_timeout_sec=1e-6")) == ("zero", 0, "AgentTimeoutError")
 

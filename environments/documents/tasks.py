@@ -97,7 +97,7 @@ def find_tasks(sources: Sequence[str]) -> list[Task]:
     for folder in folders:
         read_assignment(folder)
         documents_of(folder)
-    shared = os.path.commonpath([root.parent if root in folders else root for root in roots] or ["/"])
+    shared = os.path.commonpath([root.parent if root in folders else root for root in roots] or [Path("/")])
     return [Task(str(folder.relative_to(shared)), str(folder)) for folder in folders]
 
 

@@ -11,8 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from environments.documents.inside.files import DOCUMENTS, OUTPUT, WORKSPACE
 from environments.sandbox.errors import SandboxError, SandboxKilledError
 from environments.sandbox.layout import BASE_ENV, MB, Extras, Limits
-from environments.sandbox.runtime import TIMED_OUT, Completed, Sandbox
-from environments.sandbox.shell import MAX_COMMAND_BYTES
+from environments.sandbox.runtime import MAX_COMMAND_BYTES, TIMED_OUT, Completed, Sandbox
 from environments.tools.toolbox import ToolError
 from skyrl_core.config.tool_use import Tools
 from skyrl_core.rollout.environment import EpisodeError, Failure

@@ -25,6 +25,7 @@ from environments.sandbox.procfs import Procfs
 
 TIMED_OUT = 124
 KILLED = 137
+MAX_COMMAND_BYTES = 120_000  # Linux passes at most 128 KiB in one string
 _DEADLINE_SEC = 60  # for steps that take milliseconds on an idle machine
 _WATCH_INTERVAL_SEC = 0.5
 _BROKEN = "The commands in the sandbox broke its first process."

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from harbor.environments.base import BaseEnvironment, ExecResult
 
-from environments.sandbox.runtime import KILLED, TIMED_OUT
+from environments.sandbox.runtime import KILLED, MAX_COMMAND_BYTES, TIMED_OUT
 
-MAX_COMMAND_BYTES = 120_000  # Linux passes at most 128 KiB in one string
 _GRACE_SEC = 10
 _SCRIPT = Path(__file__).with_name("shell.sh").read_text()
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
-from skyrl_core.config.support import ENGINE, HARBOR
+from skyrl_core.config.support import ENGINE, HARBOR, OWN_AGENTS
 from skyrl_core.errors import Finding, UserError
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.syntax import NoToolsError, syntax_of
@@ -25,7 +25,7 @@ def find_problems(config: Config, model: ModelSource, tasks: Sequence[Task]) -> 
     tools, variables = _tools_of(config, tasks), config.terminal_bench_config.harbor.template_variables
     found = [*_paths(config), *_credentials(config)]
     if not any(tools):  # a chat with tools never depends on how the template writes earlier replies
-        found += _history(config, model, template)
+        found += [*_history(config, model, template), *_other_agent(config, template)]
     if first_prompts := getattr(environment, "first_prompts", None):
         texts = (
             template.render_with_tools(chat, offered, variables) if offered else template.render(chat, variables)
@@ -115,6 +115,16 @@ def _history(config: Config, model: ModelSource, template: ChatTemplate) -> Iter
         yield Finding(
             f"The agent drops earlier reasoning, {cost}", f"Set {HARBOR}.interleaved_thinking=true.", fatal=False
         )
+
+
+def _other_agent(config: Config, template: ChatTemplate) -> Iterator[Finding]:
+    """Harbor does not say whether an agent uses tools."""
+    name = config.terminal_bench_config.harbor.name
+    if name not in (*OWN_AGENTS, "oracle", "nop"):
+        try:
+            syntax_of(template)
+        except NoToolsError as error:
+            yield Finding(str(error), f"If {name} sends tools, every episode will be masked.", fatal=False)
 
 
 def _prompts(config: Config, model: ModelSource, tasks: Sequence[Task], lengths: list[int]) -> Iterator[Finding]:
