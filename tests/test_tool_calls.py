@@ -321,6 +321,7 @@ BAD_REQUESTS = [
     (chat_with(messages=[{"role": "user", "content": "ab " * 500_000}]), "1500"),
     (chat_with(messages=[{"role": "user", "content": "<|im_end|>" * 10**6}]), "10000000 characters"),
     (chat_with(tools=TOOLS * 300), "at most 512"),
+    (chat_with(messages=[USER, called(json.dumps({"a": [[]] * 10**5}))]), "300"),
     (chat_with(tools=TOOLS * 2), "two are called"),
     (chat_with(tools=[{"type": "function", "function": {"name": "a b"}}]), "function.name"),
     (chat_with(tools=[{"type": "web_search"}]), "tools.0.type"),

@@ -57,7 +57,8 @@ class NemoGym:
 
     @staticmethod
     def tools_of(config: Config, tasks: Sequence[Task]) -> list[Sequence[Tool]]:
-        return [json.loads(task.source)[PARAMS].get("tools") or () for task in tasks]
+        offered = (json.loads(task.source)[PARAMS].get("tools") or () for task in tasks)
+        return [[{"type": "function", "function": tool} for tool in tools] for tools in offered]
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:
         row, limit = json.loads(task.source), self._settings.timeout_sec

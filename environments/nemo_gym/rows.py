@@ -39,6 +39,8 @@ def _fault(row: dict[str, Any]) -> str | None:
     cap = params.get("max_output_tokens")
     if cap is not None and (type(cap) not in (int, float) or not cap >= 1 or cap % 1):
         return f"its max_output_tokens is {cap!r}, and not null or a positive whole number"
+    if not isinstance(params.get("tools") or [], list):
+        return "its tools are not a list"
     if not isinstance(row.get("agent_ref") or {}, dict):
         return "its agent_ref is not an object"
     return None

@@ -7,6 +7,7 @@ from environments.prompts.rows import Problem
 from environments.tools.environment import ToolEnvironment, ToolEpisode
 from environments.tools.toolbox import ToolError
 from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
 from skyrl_core.rollout.environment import Split
 from skyrl_core.trajectory import Task
 
@@ -39,6 +40,8 @@ class Stockroom(ToolEnvironment):
 
     @classmethod
     def load_tasks(cls, config: Config, split: Split) -> list[Task]:
+        if config.data.train_data or config.data.val_data:
+            raise UserError("The stockroom makes its own tasks. For yours, set environment_class to a class of yours.")
         tasks = []
         for number in range(1, getattr(config.data.generated_tasks, split) + 1):
             rng = random.Random(f"{split}/{number}")

@@ -1,5 +1,6 @@
 """A request as prompt ids within the limit, and the way to record its replies."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -67,6 +68,9 @@ class Turns:
         return self._checked(prompt.ids), add
 
     def _tool_chat(self, messages: Sequence[Message], options: RequestOptions) -> Asked:
+        # Templates walk these in Python, which would hold up every episode.
+        arguments = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+        self._check_text(json.dumps([options.tools, arguments], ensure_ascii=False, separators=(",", ":")))
         with _rendering():
             draft = self._tools.draft(messages, options)
         self._check_text(draft.text + draft.prefix)
