@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, get_type_hints
 
 import docstring_parser
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic_core import to_jsonable_python
 
 from skyrl_core.errors import UserError
+from skyrl_core.extensions import in_own_thread
 from skyrl_core.gateway.protocol import TOOL_NAME
 from skyrl_core.rollout.environment import EpisodeError
 
@@ -97,7 +99,7 @@ async def call_either_kind(function: Callable[..., Any], /, *values: Any, **name
     """A plain function runs in a thread, so that it holds up no other episode."""
     if inspect.iscoroutinefunction(function):
         return await function(*values, **named)
-    result = await asyncio.to_thread(function, *values, **named)
+    result = await in_own_thread(partial(function, *values, **named))
     return await result if inspect.isawaitable(result) else result
 
 
