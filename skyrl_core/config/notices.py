@@ -214,7 +214,7 @@ def _in_engines(config: Config, on_cpu: bool) -> Idle:
 def _in_tool_use(config: Config) -> Idle:
     name = config.environment_class
     unread = dict.fromkeys((HARBOR_ENVIRONMENT, *PROMPT_ENVIRONMENTS), "tools documents nemo_gym") | {
-        STOCKROOM: "documents nemo_gym data.prompts data.train_data data.val_data",
+        STOCKROOM: "documents nemo_gym data.prompts",
         DOCUMENTS: "nemo_gym data.prompts",
         NEMO_GYM: "tools documents data.prompts data.generated_tasks",
     }
