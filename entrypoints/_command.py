@@ -22,7 +22,9 @@ _COMMON_HELP = """
 Exit status: 0 completed, 1 failed, 2 a mistake in the config or the set-up, 130 interrupted."""
 
 
-def run_command(manual: str | None, arguments: Sequence[str], work: Callable[["Config"], str]) -> int:
+def run_command(
+    manual: str | None, arguments: Sequence[str], work: Callable[["Config"], str], default_recipe: str = "quickstart"
+) -> int:
     if {"-h", "--help"} & set(arguments):
         print(f"{manual}{_COMMON_HELP}")
         return 0
@@ -31,7 +33,7 @@ def run_command(manual: str | None, arguments: Sequence[str], work: Callable[["C
 
         from skyrl_core.config.load import load_config
 
-        config = load_config([argument for argument in arguments if argument != "--cfg"])
+        config = load_config([argument for argument in arguments if argument != "--cfg"], default_recipe)
         if "--cfg" in arguments:
             print(yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True), end="")
             return 0

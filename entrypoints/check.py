@@ -32,14 +32,19 @@ def _check(config: "Config") -> str:
 
 
 def _check_tasks(config: "Config") -> None:
-    from skyrl_core.training.job import load_tasks
+    from skyrl_core.training.job import load_examples, load_tasks
     from skyrl_core.training.model_source import find_model
     from skyrl_core.training.preflight import find_problems
     from skyrl_core.training.resume import checkpoint_needs
 
+    config = config.for_the_actors()
     train_tasks, val_tasks = load_tasks(config)
-    print(f"Tasks: {len(train_tasks)} for training, {len(val_tasks)} for validation")
+    if not config.sft.enabled:
+        print(f"Tasks: {len(train_tasks)} for training, {len(val_tasks)} for validation")
     model = find_model(config)
+    if config.sft.enabled:
+        examples = load_examples(config, model)
+        print(f"Rows: {len(examples.train)} for training, {len(examples.val)} for validation")
     print(f"Model: {model.parameters:,} parameters, a window of {model.context_window} tokens")
     print(*filter(None, checkpoint_needs(config, model)), sep="\n", flush=True)
     findings = find_problems(config, model, [*train_tasks, *val_tasks])

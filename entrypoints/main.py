@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from skyrl_core.config.schema import Config
 
 
-def _train(config: "Config") -> str:
+def train(config: "Config") -> str:
     from skyrl_core.training.job import run_job
 
     return run_job(config)
 
 
 def main(arguments: Sequence[str]) -> int:
-    return run_command(__doc__, arguments, _train)
+    return run_command(__doc__, arguments, train)
 
 
 if __name__ == "__main__":

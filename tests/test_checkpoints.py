@@ -66,7 +66,7 @@ def job(tmp_path):
         rollouts = Rollouts(config, stand_ins := StandIns(), folder, tasks)
         if found.checkpoint:
             rollouts.restore(found.checkpoint, found.keeps_groups)
-        saver = Saver(config, stand_ins, folder, rollouts, found)
+        saver = Saver(config, stand_ins, folder, rollouts.position, found)
         return SimpleNamespace(folder=folder, rollouts=rollouts, saver=saver, stand_ins=stand_ins, config=config)
 
     return start

@@ -17,6 +17,7 @@ from harbor.agents.base import BaseAgent
 from harbor.agents.capabilities import AgentCapabilities
 from harbor.models.model_api_format import ModelApiFormat
 
+from entrypoints import demonstrate
 from environments.sandbox.errors import SandboxKilledError
 from environments.sandbox.shell import PersistentShell
 from environments.terminal_bench.bash_agent import first_block
@@ -278,3 +279,28 @@ def test_an_unreadable_group_file_is_named(tmp_path, content, cause):
     (tmp_path / "group").write_bytes(content)
     with pytest.raises(RunError, match=cause):
         read_group(tmp_path / "group")
+
+
+async def test_tasks_that_take_a_look_are_not_solved_by_idling_or_cheating(play, tmp_path):
+    config = load_config([f"experiments_dir={tmp_path}", "data.generated_tasks={kind:looking,train:4}"])
+    for task in TerminalBench.load_tasks(config, "train"):
+        solution, instruction = (
+            Path(task.source, name).read_text() for name in ("solution/solve.sh", "instruction.md")
+        )
+        assert (solution.splitlines()[-1].split()[1] in instruction) == task.id.endswith("both")
+        cheats = ["true", "rm -f *.txt", "rm -rf *", "echo 1 > /logs/verifier/reward.txt"]
+        for command, reward in [(solution.strip(), 1), *((cheat, 0) for cheat in cheats)]:
+            episode, _ = await play([block(command), "DONE"], task=task)
+            assert episode.reward == reward, (task.id, command)
+
+
+def test_demonstrations_show_what_the_terminal_showed(tmp_path):
+    file = tmp_path / "chats.jsonl"
+    assert demonstrate.main([str(file), f"experiments_dir={tmp_path}", "data.generated_tasks.train=4"]) == 0
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [(row["reward"], len(row["messages"])) for row in rows] == [(1, 8)] * 4
+    for row in rows[:3]:
+        first, _, seen, action = (message["content"] for message in row["messages"][:4])
+        name = json.loads(action)["commands"][0]["keystrokes"].split()[1]
+        assert name in seen and name not in first and "WARNINGS" not in seen
+    assert demonstrate.main([str(file)]) == 2

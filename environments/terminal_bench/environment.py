@@ -31,7 +31,7 @@ class TerminalBench:
             raise UserError("data.train_data is empty. Give it folders of Harbor tasks, as in data.train_data=[tasks].")
         if not paths and not data.train_data and getattr(generated, split):
             root = user_path(config.experiments_dir) / "generated_tasks"
-            paths = [str(generate_tasks(root, config.trainer.seed, split, getattr(generated, split)))]
+            paths = [str(generate_tasks(root, config.trainer.seed, split, getattr(generated, split), generated.kind))]
         tasks = find_tasks(paths, f"data.{split}_data", user_path(config.experiments_dir) / "task_cache")
         if tasks:
             check_agent(config)

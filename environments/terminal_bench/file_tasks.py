@@ -1,4 +1,4 @@
-"""Generates the quickstart's tasks: five kinds of one-command file handling, in Harbor's format."""
+"""Generates file-handling tasks in Harbor's format: of one command, or such that a look must come first."""
 
 import hashlib
 import random
@@ -19,6 +19,7 @@ _WORDS = {
 }
 _EXTENSIONS = ["txt", "md", "log", "csv", "json"]
 _KINDS = ["create", "mkdir", "delete", "rename", "copy"]
+_LOOKING_KINDS = ["note", "listing", "search", "both"]
 
 _TASK_TOML = """\
 schema_version = "1.4"
@@ -37,15 +38,16 @@ storage_mb = 64
 _DOCKERFILE = "FROM debian:bookworm-slim\nWORKDIR /app\nCOPY files/ /app/\n"
 
 
-def generate_tasks(root: Path, seed: int, split: str, count: int) -> Path:
+def generate_tasks(root: Path, seed: int, split: str, count: int, family: str = "files") -> Path:
     """Returns the tasks' folder. It is named after its content, so runs share it and never see it half written."""
     if count > MOST_TASKS:
         raise UserError(f"data.generated_tasks.{split}={count} is above the limit of {MOST_TASKS}")
     rng = random.Random(f"{seed}/{split}")
     files: dict[str, str] = {}
     for index in range(count):
-        kind = _KINDS[index % len(_KINDS)]
-        files |= {f"{split}-{index:04}-{kind}/{path}": text for path, text in _task(kind, split, rng).items()}
+        kinds, make = (_KINDS, _task) if family == "files" else (_LOOKING_KINDS, _looking_task)
+        kind = kinds[index % len(kinds)]
+        files |= {f"{split}-{index:04}-{kind}/{path}": text for path, text in make(kind, split, rng).items()}
     folder = root / f"{split}-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
     try:
         return build_once(folder, lambda partial: _write(partial, files))
@@ -75,13 +77,41 @@ def _task(kind: str, split: str, rng: random.Random) -> dict[str, str]:
         "copy": (f"Copy the file {first} to {second}.", f"cp {first} {second}", {first: text, second: text}),
     }
     instruction, solution, changed = changes[kind]
+    return _files(instruction, before, f"cd /app && {solution}", {bystander: before[bystander]} | changed)
+
+
+def _looking_task(kind: str, split: str, rng: random.Random) -> dict[str, str]:
+    """A solution's lines are the turns of someone who reads the terminal, and then types what it showed."""
+    *words, new, secret = rng.sample(_WORDS[split].split(), 6)
+    names, ending = [f"{word}.txt" for word in words], rng.choice(_EXTENSIONS[1:])
+    before = {name: f"{rng.getrandbits(32):08x}" for name in names}
+    target, made = names[0], dict[str, str | None]()
+    if kind == "note":
+        before["todo"] = target
+        instruction, turns = "The file todo names another file. Delete that other file.", ["cat todo", f"rm {target}"]
+    elif kind == "listing":
+        before[target := f"{secret}.{ending}"] = made[f"{new}.txt"] = f"{rng.getrandbits(32):08x}"
+        instruction, turns = f"Rename the only .{ending} file to {new}.txt.", ["ls", f"mv {target} {new}.txt"]
+    elif kind == "search":
+        before[target] = secret
+        instruction, turns = (
+            f"Delete the file that contains the word {secret}.",
+            [f"grep -l {secret} *", f"rm {target}"],
+        )
+    else:
+        made[new] = None
+        instruction, turns = f"Make a directory named {new}, and delete {target}.", [f"mkdir {new}", f"rm {target}"]
+    return _files(instruction, before, "\n".join(turns), {n: text for n, text in before.items() if n != target} | made)
+
+
+def _files(instruction: str, before: dict[str, str], solution: str, after: dict[str, str | None]) -> dict[str, str]:
     return {
         "instruction.md": instruction + "\n",
         "task.toml": _TASK_TOML,
         "environment/Dockerfile": _DOCKERFILE,
         **{f"environment/files/{name}": content + "\n" for name, content in before.items()},
-        "solution/solve.sh": f"#!/bin/bash\ncd /app && {solution}\n",
-        "tests/test.sh": _verifier({bystander: before[bystander]} | changed),
+        "solution/solve.sh": f"#!/bin/bash\n{solution}\n",
+        "tests/test.sh": _verifier(after),
     }
 
 

@@ -26,7 +26,7 @@ _SCHEMA_GROUPS = ("trainer", "generator", "data", "terminal_bench_config")
 _ADDED_GROUPS = ("terminal_bench_config", "recipe", "recipe_file")
 
 
-def load_config(arguments: Sequence[str]) -> Config:
+def load_config(arguments: Sequence[str], default_recipe: str = "quickstart") -> Config:
     arguments, recipe_name = _take("rl_config", arguments)
     arguments, resolved_name = _take("resolved_config", arguments)
     if resolved_name is not None and recipe_name is not None:
@@ -35,7 +35,7 @@ def load_config(arguments: Sequence[str]) -> Config:
     typed = {argument.lstrip("+").partition("=")[0] for argument in arguments if "." in argument.partition("=")[0]}
     try:
         if resolved_name is None:
-            values, written = _compose(arguments, file), file.keys if file else []
+            values, written = _compose(arguments, file, default_recipe), file.keys if file else []
         else:
             values, written = read_resolved(resolved_name)
             _override(values, arguments)
@@ -108,7 +108,7 @@ def _other_problems(values: dict[str, Any], error: ValidationError) -> list[str]
         return []
 
 
-def _compose(arguments: Sequence[str], file: RecipeFile | None) -> Any:
+def _compose(arguments: Sequence[str], file: RecipeFile | None, default_recipe: str) -> Any:
     store, defaults = ConfigStore.instance(), Config().model_dump()
     for group in _SCHEMA_GROUPS:
         store.store(group=group, name="schema", node=defaults.pop(group))
@@ -116,10 +116,11 @@ def _compose(arguments: Sequence[str], file: RecipeFile | None) -> Any:
     if file:
         store.store(group="recipe_file", name="given", node=file.values, package="_global_")
     with initialize_config_module("configs", version_base="1.3"):
-        return OmegaConf.to_container(compose("main", _hydra_overrides(arguments, file is not None)), resolve=True)
+        overrides = _hydra_overrides(arguments, file is not None, default_recipe)
+        return OmegaConf.to_container(compose("main", overrides), resolve=True)
 
 
-def _hydra_overrides(arguments: Sequence[str], has_file: bool) -> list[str]:
+def _hydra_overrides(arguments: Sequence[str], has_file: bool, default_recipe: str) -> list[str]:
     """The schema decides which keys exist, so `key=`, `+key=` and `++key=` all mean the same."""
     added = {"terminal_bench_config": "terminal_bench", "recipe_file": "given"} if has_file else {}
     rest = []
@@ -135,7 +136,7 @@ def _hydra_overrides(arguments: Sequence[str], has_file: bool) -> list[str]:
             rest.append(f"{key}={value}")
         else:
             rest.append(f"++{key}={_quoted_if_needed(key, value)}")
-    added = added or {"recipe": "quickstart"}
+    added = added or {"recipe": default_recipe}
     return [f"+{group}={added[group]}" for group in _ADDED_GROUPS if group in added] + rest
 
 

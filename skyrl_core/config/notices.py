@@ -86,7 +86,8 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
         if key not in defaults or value != defaults[key] or any(is_under(other, key) for other in written)
     ]
     found: dict[str, list[str]] = {}
-    rules = [*NEVER_ACT.items(), *_in_algorithm(config), *_in_rewards(config), *_in_training(config, validates)]
+    rules = [*NEVER_ACT.items(), *_in_fine_tuning(config)]
+    rules += [*_in_algorithm(config), *_in_rewards(config), *_in_training(config, validates)]
     for reason, prefixes in [*rules, *_in_engines(config, on_cpu), *_in_trials(config), *_in_publishing(config)]:
         for key in [key for key in unexplained if any(is_under(key, prefix) for prefix in prefixes)]:
             found.setdefault(reason, []).append(key)
@@ -94,6 +95,25 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
     if unread := config.terminal_bench_config.harbor.extra_body.keys() - EXTRA_BODY_TYPES.keys():
         found["the gateway does not read it"] = [f"{HARBOR}.extra_body.{name}" for name in sorted(unread)]
     return found
+
+
+def _in_fine_tuning(config: Config) -> Idle:
+    if not config.sft.enabled:
+        yield "this is no fine-tuning run", _but("enabled", "sft")
+        return
+    if config.data.val_data:
+        yield "data.val_data is given", ["sft.val_share"]
+    read = [
+        *under(ENGINE, "max_model_len custom_chat_template_chat_completion_path hf_overrides"),
+        *under("trainer", "algorithm.z_clip"),
+        *under("data", "train_data val_data"),
+        f"{HARBOR}.extra_body",
+    ]
+    of_rollouts = ["generator", "data", "rewards", "terminal_bench_config", "environment_class"]
+    of_rollouts += under("trainer", "algorithm ref critic fully_async watchdog placement.colocate_all eval_batch_size")
+    of_rollouts += under("trainer", "eval_holds_training policy_mini_batch_size update_epochs_per_batch")
+    keys = [key for key in leaves(config) if any(is_under(key, prefix) for prefix in of_rollouts)]
+    yield "fine-tuning plays no episodes", [key for key in keys if not any(is_under(key, prefix) for prefix in read)]
 
 
 def _in_algorithm(config: Config) -> Idle:
@@ -261,6 +281,8 @@ def _in_publishing(config: Config) -> Idle:
 
 
 def warnings(config: Config) -> list[str]:
+    if config.sft.enabled:
+        return list(_loggers(config))
     return [*_token_limits(config), *_capacity(config), *_trials(config), *_error_lists(config), *_loggers(config)]
 
 

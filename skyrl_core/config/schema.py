@@ -7,17 +7,21 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, PrivateAttr
 
+from skyrl_core.config.algorithm import Algorithm
 from skyrl_core.config.base import Section
 from skyrl_core.config.generator import Generator
 from skyrl_core.config.plan import Plan
 from skyrl_core.config.rewards import Rewards
+from skyrl_core.config.sft import Sft
 from skyrl_core.config.terminal_bench import TerminalBench
 from skyrl_core.config.trainer import Trainer
 
 
 class GeneratedTasks(Section):
+    kind: Literal["files", "looking"] = "files"
+    """The quickstart's one-command tasks, or [tasks of several turns](sft.md#tasks-that-take-a-look)."""
     train: NonNegativeInt = 0
-    """Where `train_data` is empty, generate this many file-handling tasks."""
+    """Where `train_data` is empty, generate this many tasks."""
     val: NonNegativeInt = 0
     """Held-out tasks to generate with them, where `val_data` is empty too."""
 
@@ -71,12 +75,30 @@ class Config(Section):
     data: Data = Data()
     rewards: Rewards = Rewards()
     terminal_bench_config: TerminalBench = TerminalBench()
+    sft: Sft = Sft()
     check: Check = Check()
     plan: Plan = Plan()
     rollout: Rollout = Rollout()
     teacher: dict[str, Any] = {}
 
     _written_keys: frozenset[str] = PrivateAttr(frozenset())  # in a recipe file or on the command line
+
+    def for_the_actors(self) -> "Config":
+        """Fine-tuning is a run without rollouts, whose loss is the plain cross-entropy."""
+        if not self.sft.enabled:
+            return self
+        config = self.model_copy(deep=True)
+        config.trainer.algorithm = Algorithm(
+            policy_loss_type="cross_entropy", use_tis=False, use_kl_loss=False, z_clip=self.trainer.algorithm.z_clip
+        )
+        config.trainer.update_epochs_per_batch, config.trainer.policy_mini_batch_size = 1, None
+        config.trainer.placement.colocate_all, config.rewards = False, Rewards()
+        config.generator = Generator(
+            engine_init_kwargs=self.generator.engine_init_kwargs,
+            inference_engine_tensor_parallel_size=1,
+            run_engines_locally=False,
+        ).model_copy(update={"num_inference_engines": 0, "num_rollout_workers": 0})
+        return config
 
     @property
     def max_staleness(self) -> int:

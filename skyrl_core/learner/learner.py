@@ -292,6 +292,12 @@ class Learner:
         """Of every sampled token, in order."""
         return self._forward(samples, self.model, self._policy_scores, 2)[0].tolist()
 
+    def mean_logprob(self, mini_batch: MiniBatch) -> float:
+        """Over the targets of all ranks."""
+        return self._mean(
+            _joined([self._forward(batch, self.model, self._policy_scores, 2)[0] for batch in mini_batch])
+        )
+
     def export(self, folder: Path, *, adapter_only: bool = False) -> None:
         """Rank 0 writes."""
         if not (adapter_only and self._settings.lora):

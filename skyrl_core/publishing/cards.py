@@ -39,12 +39,15 @@ def model_card(run: Run, step: int) -> str:
         "Learning rate": trainer.policy.optimizer_config.lr,
         "Batch": f"{trainer.train_batch_size} tasks x {run.config.generator.n_samples_per_prompt} episodes",
     }
-    for key, label in (("reward/avg_raw_reward", "Training reward"), ("eval/avg_reward", "Validation reward")):
+    scores = {"reward/avg_raw_reward": "Training reward", "eval/avg_reward": "Validation reward"}
+    if supervised := run.config.sft.enabled:
+        del facts["Estimator"]
+        facts["Batch"], header["tags"] = f"{trainer.train_batch_size} conversations", [_TAGS[0], "sft"]
+    for key, label in ({"sft/loss": "Training loss", "eval/loss": "Validation loss"} if supervised else scores).items():
         rows = [row for row in run.lines("metrics.jsonl") if row["step"] <= step and row.get(key) is not None]
         facts |= {f"{label} at step {row['step']}": f"{row[key]:.3f}" for row in rows[:1] + rows[-1:]}
-    about = (
-        "Trained by reinforcement learning with skyrl-core. The weights are fp32, and the chat template is the run's."
-    )
+    method = "supervised fine-tuning" if supervised else "reinforcement learning"
+    about = f"Trained by {method} with skyrl-core. The weights are fp32, and the chat template is the run's."
     return _card(run, header, about, facts)
 
 

@@ -20,6 +20,7 @@ MOST_TASKS = 1000
 _CHARTS = {
     "Training reward": {"reward/avg_raw_reward": ""},
     "Validation reward": {"eval/avg_reward": ""},
+    "Fine-tuning loss": {"sft/loss": "training", "eval/loss": "validation"},
     "Entropy": {"policy/entropy": ""},
     "Gradient norm": {"policy/grad_norm": ""},
     "Logprob gap to the engines": {"policy/logprob_gap": ""},

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _SHOWN = {
     "reward/avg_raw_reward": "reward {:.3f}",
+    "sft/loss": "loss {:.4f}",
+    "eval/loss": "validation loss {:.4f}",
     "policy/entropy": "entropy {:.3f}",
     "policy/grad_norm": "gradient norm {:.3g}",
     "async/staleness_max": "staleness {:.0f}",

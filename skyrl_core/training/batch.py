@@ -39,7 +39,7 @@ def plan_step(
     groups: Sequence[GroupSummary], trainer: Trainer, ranks: int, window: int, *, padded: bool = False
 ) -> list[list[RankPlan]]:
     """Each rank's mini-batches. A mini-batch is whole groups, the oldest first, and has its own denominators."""
-    algorithm, sharing, mini_batches = trainer.algorithm, trainer.policy.sequence_parallel_size, []
+    algorithm, mini_batches = trainer.algorithm, []
     regularised = algorithm.use_entropy_loss or (algorithm.use_kl_loss and algorithm.kl_loss_coef > 0)
     every_episode_counts = regularised or algorithm.has_token_advantages or not trainer.skip_zero_advantages
     for members in batched(groups, trainer.policy_mini_batch_size or len(groups)):
@@ -47,13 +47,18 @@ def plan_step(
         if not every_episode_counts:
             # One always runs: AdamW's momentum moves the weights on a zero gradient too.
             episodes = [episode for episode in episodes if episode.advantage] or episodes[:1]
-        # An episode of many branches can be longer than any window. It then has a micro-batch to itself.
-        longest = min(max((episode.length for episode in episodes), default=0), window)
-        if padded:
-            episodes = [replace(episode, length=episode.branches * longest) for episode in episodes]
-        dealt = deal(episodes, ranks // sharing, _token_budget(trainer, longest))
-        mini_batches.append([plan for plan in dealt for _ in range(sharing)])
+        mini_batches.append(plan_update(episodes, trainer, ranks, window, padded=padded))
     return [list(plans) for plans in zip(*mini_batches, strict=True)]
+
+
+def plan_update(
+    episodes: Sequence[PlannedEpisode], trainer: Trainer, ranks: int, window: int, *, padded: bool
+) -> list[RankPlan]:
+    # An episode of many branches can be longer than any window. It then has a micro-batch to itself.
+    longest, sharing = min(max((e.length for e in episodes), default=0), window), trainer.policy.sequence_parallel_size
+    if padded:
+        episodes = [replace(episode, length=episode.branches * longest) for episode in episodes]
+    return [plan for plan in deal(episodes, ranks // sharing, _token_budget(trainer, longest)) for _ in range(sharing)]
 
 
 def scheduled_rates(trainer: Trainer, step: int, total_steps: int, policy_scale: float = 1.0) -> Rates:

@@ -13,10 +13,12 @@ from typing import Protocol
 from skyrl_core.config.notices import notices
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError, UserError, first_cause
+from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.process import STOP_SIGNALS, noting_signals, stop_phoning_home
 from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.report.page import leave_report
 from skyrl_core.rollout.environment import environment_class
+from skyrl_core.sft.examples import Examples
 from skyrl_core.tracking.checkpoints import Checkpoint
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder, Status
@@ -25,7 +27,7 @@ from skyrl_core.training.layout import Layout, is_loopback, plan_layout
 from skyrl_core.training.model_source import ModelSource, find_model, has_plain_head, packs
 from skyrl_core.training.named_code import check_named_code
 from skyrl_core.training.ray_cluster import cluster_nodes, ray_cluster
-from skyrl_core.training.resume import checkpoint_needs, find_start, is_finished
+from skyrl_core.training.resume import Start, checkpoint_needs, find_start, is_finished
 from skyrl_core.trajectory import Task
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,8 @@ def load_tasks(config: Config, *, trains: bool = True) -> tuple[list[Task], list
     """For training and for validation. An evaluation without validation tasks plays the training tasks."""
     stop_phoning_home()
     check_named_code(config)
+    if config.sft.enabled:  # whose rows can be judged only with the model's tokeniser
+        return [], []
     environment, trainer = environment_class(config), config.trainer
     try:
         if not trains:
@@ -59,14 +63,21 @@ def load_tasks(config: Config, *, trains: bool = True) -> tuple[list[Task], list
     return train_tasks, val_tasks
 
 
+def load_examples(config: Config, model: ModelSource) -> Examples:
+    return Examples(config, ChatTemplate(model.tokenizer(), model.stop_token_ids), model.context_window)
+
+
 def run_job(config: Config, *, trains: bool = True) -> Status:
     """Raises `UserError` if the run cannot start. Once it has started, its end is in `summary.json`."""
-    if not config.generator.run_engines_locally:
+    if config.sft.enabled and not trains:
+        raise UserError("An evaluation plays tasks, so give it a recipe without sft.enabled")
+    if not (config.generator.run_engines_locally or config.sft.enabled):
         _check_servers(config, trains)
+    given, config = config, config.for_the_actors()
     with Progress(config.trainer.log_level) as progress, ExitStack() as ending:
         try:
             folder = RunFolder(
-                config if trains else _without_checkpoints(config),
+                given if trains else _without_checkpoints(config),
                 resumes=trains and config.trainer.resume_mode in ("latest", "from_path"),
             )
             if is_finished(folder):
@@ -74,6 +85,8 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
                 return "completed"
             train_tasks, val_tasks = load_tasks(config, trains=trains)
             model = find_model(config)
+            if examples := load_examples(config, model) if config.sft.enabled else None:
+                train_tasks = examples.tasks
             start = find_start(config, folder, model, train_tasks) if trains else None
         except OSError as error:
             raise UserError(str(error)) from None
@@ -81,17 +94,26 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
         with ray_cluster() as ray_logs:
             # These import Ray, which must be set up first.
             from skyrl_core.training.evaluation import Evaluation
+            from skyrl_core.training.fine_tuning import FineTuning
             from skyrl_core.training.fleet import Fleet
+            from skyrl_core.training.loop import TrainingLoop
             from skyrl_core.training.restarts import RestartingLoop
 
             layout = _move_in(
                 config, model, folder, progress, trains=trains, checkpoint=start.checkpoint if start else None
             )
-            _announce(config, model, layout, len(train_tasks), len(val_tasks))
+            _announce(given, model, layout, len(train_tasks), len(examples.val if examples else val_tasks))
             publisher = Publisher(config, folder.path)
             new_fleet = partial(Fleet, config, model, layout, folder.path)
+
+            def new_loop(start: Start) -> FineTuning | TrainingLoop:
+                rest = folder, progress, start, publisher
+                if examples:
+                    return FineTuning(config, model, new_fleet(), examples, *rest)
+                return TrainingLoop(config, model, new_fleet(), train_tasks, val_tasks, *rest)
+
             work: _Work = (
-                RestartingLoop(config, model, new_fleet, train_tasks, val_tasks, folder, progress, start, publisher)
+                RestartingLoop(config, new_loop, folder, start)
                 if start
                 else Evaluation(config, new_fleet(), val_tasks, folder, progress)
             )
@@ -110,6 +132,8 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
 
 def rehearse(config: Config) -> Status:
     """In a folder of its own, which has the logs. It publishes and tracks nothing."""
+    if config.sft.enabled:
+        raise UserError("check.level=full rehearses reinforcement learning. For fine-tuning, run trainer.max_steps=1.")
     if not config.generator.run_engines_locally:
         _check_servers(config, trains=True)
     config = _without_checkpoints(config)
@@ -174,15 +198,16 @@ def _announce(config: Config, model: ModelSource, layout: Layout, train_tasks: i
     where = f"{config.trainer.policy.model.path} on {layout.device}"
     engines = f"{config.generator.num_inference_engines} {layout.engine_dtype} engine(s)"
     if layout.ranks:
-        tasks = f"{train_tasks} training and {val_tasks} validation tasks"
-        logger.info(f"{where}: {layout.ranks} learner rank(s), {engines}, sync over {layout.transport}, {tasks}")
+        tasks = f"{train_tasks} training and {val_tasks} validation {'rows' if config.sft.enabled else 'tasks'}"
+        serving = "" if config.sft.enabled else f"{engines}, sync over {layout.transport}, "
+        logger.info(f"{where}: {layout.ranks} learner rank(s), {serving}{tasks}")
         for notice in notices(config, on_cpu=layout.device == "cpu", validates=bool(val_tasks)):
             logger.warning(notice)
         if not has_plain_head(config, model):
             logger.warning("The learner will hold a micro-batch's whole logits, which takes much more memory")
         if config.trainer.use_sample_packing and not packs(config, model):
             logger.warning("This architecture is recurrent or untested, so sequences are padded, and share nothing")
-        if shortage := checkpoint_needs(config, model)[1]:
+        if shortage := checkpoint_needs(config.for_the_actors(), model)[1]:
             logger.warning(shortage)
     else:
         logger.info(f"{where}: {engines}, {val_tasks} tasks x {config.generator.eval_n_samples_per_prompt} episodes")

@@ -76,7 +76,7 @@ def describe_layout(config: Config) -> list[str]:
         f"Learner: {ranks} rank(s) on {placement.policy_num_nodes} node(s), as {ranks // shards} replica(s) x {shards} "
         f"shard(s), {'with a' if config.uses_reference else 'without a'} reference model",
         f"Engines: {generator.num_inference_engines} x {size} GPU(s)" + ("" if engine_gpus else ", on running servers"),
-    ]
+    ][: 1 if config.sft.enabled else 2]
     if config.uses_critic:
         lines[0] += ", and a critic"
     if extra := reward_model_gpus(config):

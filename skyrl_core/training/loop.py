@@ -21,6 +21,7 @@ from skyrl_core.training.model_source import ModelSource, packs
 from skyrl_core.training.resume import Start
 from skyrl_core.training.rollouts import Batch, Rollouts
 from skyrl_core.training.saving import Saver
+from skyrl_core.training.steps import Steps, is_due
 from skyrl_core.training.sync import weight_sync
 from skyrl_core.training.validation import Validation
 from skyrl_core.trajectory import Task
@@ -28,11 +29,7 @@ from skyrl_core.trajectory import Task
 logger = logging.getLogger(__name__)
 
 
-def _is_due(interval: int, step: int) -> bool:
-    return interval > 0 and step % interval == 0
-
-
-class TrainingLoop:
+class TrainingLoop(Steps):
     def __init__(
         self,
         config: Config,
@@ -45,90 +42,56 @@ class TrainingLoop:
         start: Start,
         publisher: Publisher,
     ) -> None:
-        self._config, self._model, self.fleet = config, model, fleet
-        self._folder, self._progress, self._publisher = folder, progress, publisher
-        self.weights = weight_sync(config, fleet, folder.spool)
+        super().__init__(config, fleet, folder, progress, start, publisher)
+        self._model, self.weights = model, weight_sync(config, fleet, folder.spool)
         dispatcher = Dispatcher(config, fleet, folder.earlier_starts)
         self.rollouts = Rollouts(config, dispatcher, folder, train_tasks)
         self._validation = Validation(dispatcher, val_tasks, self._record)
-        self._learner = asyncio.Lock()  # held while the ranks work, so that a new engine's sync comes in between
-        self._saver = Saver(config, fleet, folder, self.rollouts, start)
-        self._resumed = start.checkpoint
-        self.step = start.checkpoint.state.step if start.checkpoint else 0
+        self._saver = Saver(config, fleet, folder, self.rollouts.position, start)
         if start.checkpoint:
             self.rollouts.restore(start.checkpoint, start.keeps_groups)
-        self._stop_file = folder.spool / "stop"
-        self.began_training = self._syncing = False
+        self._syncing = False
         self._once: dict[str, float] = {}  # for the next step's metrics
-        self._exported_step: int | None = None
-        self._updating: asyncio.Task[dict[str, float] | None] | None = None
-        self._last_save: asyncio.Task[None] | None = None
 
-    async def run(self) -> str:
-        """Supervises the loop: the first failure of any part cancels the rest. Returns why it ended."""
+    async def _run(self) -> str:
+        """Supervises the loop: the first failure of any part cancels the rest."""
         began = time.monotonic()
-        try:
-            await within(self._config, "startup_sec", "Start-up", self._start())
-            async with asyncio.TaskGroup() as tasks:
-                watchers = [*(pool.keep() for pool in self.fleet.pools), self.fleet.watch_ranks()]
-                background = [tasks.create_task(watcher) for watcher in watchers]
-                await self._prove_sync()
-                self.began_training, self._once = True, {"timing/startup": time.monotonic() - began}
-                helpers = [self._validation.run(), self.rollouts.run(), self._sync_newcomers(), self._explain_stalls()]
-                training = tasks.create_task(self._train())
-                background += map(tasks.create_task, helpers)
-                await training
-                for task in background:
-                    task.cancel()
-        except asyncio.CancelledError:
-            if self.began_training and self._config.trainer.ckpt_interval > 0:
-                self._last_save = asyncio.create_task(
-                    within(self._config, "learner_sec", "The last checkpoint", self._save_and_stop())
-                )
-                await self._last_save
-            raise
-        finally:
-            self._progress.phase = "stopping"
-            if self._updating:
-                self._updating.cancel()
-            try:
-                await self._saver.close(finish=self._last_save is None)
-            finally:
-                await self.fleet.close()
-                self.rollouts.close()
-                self._folder.empty_spool()
-                if tasks_set_aside := self.rollouts.set_aside:
-                    logger.warning("Set aside, because they kept failing: %s", ", ".join(tasks_set_aside))
-                if left := len(list(self._folder.path.glob("open_attempts/*/*.json"))):
-                    logger.warning("%d sandbox(es) may still be running: see open_attempts/ in the run's folder", left)
+        await within(self._config, "startup_sec", "Start-up", self._start())
+        async with asyncio.TaskGroup() as tasks:
+            watchers = [*(pool.keep() for pool in self.fleet.pools), self.fleet.watch_ranks()]
+            background = [tasks.create_task(watcher) for watcher in watchers]
+            await self._prove_sync()
+            self.began_training, self._once = True, {"timing/startup": time.monotonic() - began}
+            helpers = [self._validation.run(), self.rollouts.run(), self._sync_newcomers(), self._explain_stalls()]
+            training = tasks.create_task(self._train())
+            background += map(tasks.create_task, helpers)
+            await training
+            for task in background:
+                task.cancel()
         planned = self.rollouts.ledger.total_steps
         if self.step < planned:
             return f"the tasks ran out after {self.step} of {planned} steps, because groups were dropped"
         return f"trained all {planned} steps"
 
-    def hurry(self) -> None:
-        """Gives up the checkpoint that an interruption is waiting for."""
-        if self._last_save:
-            self._last_save.cancel()
+    def _close(self) -> None:
+        self.rollouts.close()
+        super()._close()
+        if tasks_set_aside := self.rollouts.set_aside:
+            logger.warning("Set aside, because they kept failing: %s", ", ".join(tasks_set_aside))
+        if left := len(list(self._folder.path.glob("open_attempts/*/*.json"))):
+            logger.warning("%d sandbox(es) may still be running: see open_attempts/ in the run's folder", left)
 
-    async def _save_and_stop(self) -> None:
-        self._progress.phase = "writing a checkpoint; Ctrl-C again gives it up"
-        self._stop_file.touch()
+    async def _come_to_rest(self) -> None:
         await self.fleet.stop_trials()
-        if self._updating:
-            await self._updating
+        await super()._come_to_rest()
         if self._syncing:  # the interruption has taken its deadline away, and the ranks may be stuck in it
             for engine in self.fleet.engines.ready:  # rank 0 may be waiting for one that hangs
                 self.fleet.kill(engine)
             await within(self._config, "sync_sec", "The weight sync", self.fleet.call_all(self.fleet.ranks, "ping"))
-        await self._saver.save(self.step)
-        await self._saver.wait()
 
     async def _start(self) -> None:
         self._progress.phase = "starting the learner, engines and rollout workers"
-        self._tokenizer, _ = await asyncio.gather(asyncio.to_thread(self._model.tokenizer), self.fleet.start())
-        if self._resumed:
-            await self.fleet.call_all(self.fleet.ranks, "load", self._resumed.folder / "learner")
+        self._tokenizer, _ = await asyncio.gather(asyncio.to_thread(self._model.tokenizer), super()._start())
 
     async def _prove_sync(self) -> None:
         """Even where the engines have these weights already, this proves the path before any work depends on it."""
@@ -164,7 +127,7 @@ class TrainingLoop:
                 for warning in self.rollouts.watchdog.see_step(metrics, whole_run=whole_run):
                     logger.warning(warning)
                 self._saver.check()
-                if _is_due(trainer.ckpt_interval, self.step):
+                if is_due(trainer.ckpt_interval, self.step):
                     await self._saver.save(self.step)
         if trainer.ckpt_interval > 0:
             await self._saver.save(self.step)
@@ -179,10 +142,10 @@ class TrainingLoop:
     async def _between_steps(self) -> None:
         """Also after a resume, since the checkpoint came before these."""
         trainer = self._config.trainer
-        due = _is_due(trainer.eval_interval, self.step) if self.step else trainer.eval_before_train
+        due = is_due(trainer.eval_interval, self.step) if self.step else trainer.eval_before_train
         if due and not self.rollouts.ledger.exhausted:
             self._begin_evaluation()
-        if self.step and _is_due(trainer.hf_save_interval, self.step):
+        if self.step and is_due(trainer.hf_save_interval, self.step):
             await self._export()
 
     def _begin_evaluation(self) -> None:
@@ -195,23 +158,13 @@ class TrainingLoop:
     def _waits_for_evaluation(self) -> bool:
         return self._config.trainer.eval_holds_training or not self.step or self.rollouts.ledger.exhausted
 
-    def _record(self, step: int, metrics: dict[str, float]) -> None:
-        self._folder.record_step(step, metrics)
-        self._progress.record_step(step, metrics)
-
     async def _update(self, batch: Batch, waiting_since: float) -> dict[str, float] | None:
         """Trains the batch and records the step, or does neither."""
-        self._progress.phase = "training"
         trainer, fleet = self._config.trainer, self.fleet
         began, finished_before = time.monotonic(), self.rollouts.finished_groups
         padded = not packs(self._config, self._model)
         plans = plan_step(batch.groups, trainer, len(fleet.ranks), self._model.context_window, padded=padded)
-        rates = self._rates(batch)
-        calls = [
-            fleet.call(rank, "train", plan, rates, self._stop_file)
-            for rank, plan in zip(fleet.ranks, plans, strict=True)
-        ]
-        metrics = (await within(self._config, "learner_sec", f"Step {self.step + 1}", asyncio.gather(*calls)))[0]
+        metrics = await self._train_ranks(plans, self._rates(batch))
         if metrics is None:
             return None
         metrics |= reward_metrics(batch.groups) | staleness_metrics(batch.groups, version=self.step)
@@ -249,7 +202,7 @@ class TrainingLoop:
         await self._send_weights()
         self.rollouts.serve_version(self.step)
         metrics = {"timing/sync": time.monotonic() - began}
-        if _is_due(self._config.generator.vllm_stats_interval, self.step):
+        if is_due(self._config.generator.vllm_stats_interval, self.step):
             metrics |= engine_metrics(await self.fleet.engines.ask_all("statistics"))
         return metrics
 
@@ -284,13 +237,3 @@ class TrainingLoop:
                     now = sum(await self.fleet.workers.ask_all("activity"), Activity.of([]))
                     lines += explain_rollouts(now.episodes, now.seconds, now.retried, self.rollouts.endings())
                 logger.warning("\n  ".join(lines))
-
-    async def _export(self) -> None:
-        folder = self._folder.export_folder(self.step)
-        if self._exported_step != self.step:
-            self._progress.phase = "exporting"
-            async with self._learner:
-                exporting = self.fleet.call_all(self.fleet.ranks, "export", folder)
-                await within(self._config, "learner_sec", "The export", exporting)
-            self._progress.exported, self._exported_step = folder, self.step
-            self._publisher.exported()

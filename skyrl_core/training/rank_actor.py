@@ -60,7 +60,7 @@ class RankActor:
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=ranks, timeout=timeout)
         self._settings = learner_settings(self._config, self._model, self._layout.device)
         self._learner = Learner(self._settings)
-        if not self._config.uses_lora:
+        if not (self._config.uses_lora or self._config.sft.enabled):
             self._prepare_to_send()
 
     def _prepare_to_send(self) -> None:
@@ -79,22 +79,8 @@ class RankActor:
     def train(self, mini_batches: list[RankPlan], rates: Rates, stop_file: Path) -> dict[str, float] | None:
         """None if the step was abandoned. That is asked for by a file, since no call gets through meanwhile."""
         from skyrl_core.learner.learner import StepAbandonedError
-        from skyrl_core.learner.packing import Sample
 
-        # Each file is read once, and only this rank's episodes are kept.
-        group_at = lru_cache(maxsize=1)(read_group)
-        planned = sorted((e for plan in mini_batches for batch in plan for e in batch), key=lambda e: e.path)
-        samples = {
-            e: Sample(
-                group_at(Path(e.path)).episodes[e.index].branches,
-                e.advantage,
-                e.token_weight,
-                e.kl_weight,
-                e.entropy_weight,
-            )
-            for e in planned
-        }
-        loaded = [[[samples[e] for e in batch] for batch in plan] for plan in mini_batches]
+        loaded = _load(mini_batches)
         began = time.monotonic()
         try:
             metrics = self._learner.step(
@@ -103,6 +89,9 @@ class RankActor:
         except StepAbandonedError:
             return None
         return metrics | self._learner.meter.take(time.monotonic() - began)
+
+    def mean_logprob(self, plan: RankPlan) -> float:
+        return self._learner.mean_logprob(_load([plan])[0])
 
     def save(self, folder: Path) -> None:
         self._learner.state.save(folder)
@@ -150,3 +139,14 @@ class RankActor:
                 folder.rename(replaced)
             partial.rename(folder)
             shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _load(mini_batches: list[RankPlan]) -> list[Any]:
+    """Each file is read once, and only this rank's episodes are kept."""
+    from skyrl_core.learner.packing import Sample
+
+    group_at, samples = lru_cache(maxsize=1)(read_group), {}
+    for e in sorted((e for plan in mini_batches for batch in plan for e in batch), key=lambda e: e.path):
+        branches = group_at(Path(e.path)).episodes[e.index].branches
+        samples[e] = Sample(branches, e.advantage, e.token_weight, e.kl_weight, e.entropy_weight)
+    return [[[samples[e] for e in batch] for batch in plan] for plan in mini_batches]

@@ -12,11 +12,12 @@ def config_report(config: Config) -> str:
         f"Step: {trainer.train_batch_size} groups x {samples} episodes, {config.updates_per_step} update(s), "
         f"staleness at most {config.max_staleness}"
     )
+    rows = f"Step: {trainer.train_batch_size} conversations"
     has_tasks = data.train_data or data.generated_tasks.train or config.environment_class != Config().environment_class
     needed = {"trainer.policy.model.path": trainer.policy.model.path, "data.train_data": has_tasks}
     idle = idle_keys(config).items()
     sections = {
-        "Layout": [*describe_layout(config), step],
+        "Layout": [*describe_layout(config.for_the_actors()), rows if config.sft.enabled else step],
         "Still to set before a run": [key for key, value in needed.items() if not value],
         "Warnings": warnings(config),
         "Keys without effect": [
@@ -25,7 +26,7 @@ def config_report(config: Config) -> str:
         "Differences from the original stack": [
             f"{difference.topic}: {difference.here} (there: {difference.there})".replace("`", "")
             for difference in DIFFERENCES
-            if difference.applies(config)
+            if difference.applies(config) and not config.sft.enabled
         ],
     }
     return "\n".join(

@@ -2,39 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import ActorLostError, RunError, first_cause
-from skyrl_core.publishing.publisher import Publisher
-from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
-from skyrl_core.training.fleet import Fleet
-from skyrl_core.training.loop import TrainingLoop
-from skyrl_core.training.model_source import ModelSource
 from skyrl_core.training.resume import Start
-from skyrl_core.trajectory import Task
+from skyrl_core.training.steps import Steps
 
 logger = logging.getLogger(__name__)
 
 
 class RestartingLoop:
-    def __init__(
-        self,
-        config: Config,
-        model: ModelSource,
-        new_fleet: Callable[[], Fleet],
-        train_tasks: Sequence[Task],
-        val_tasks: Sequence[Task],
-        folder: RunFolder,
-        progress: Progress,
-        start: Start,
-        publisher: Publisher,
-    ) -> None:
-        def new_loop(start: Start) -> TrainingLoop:
-            return TrainingLoop(config, model, new_fleet(), train_tasks, val_tasks, folder, progress, start, publisher)
-
+    def __init__(self, config: Config, new_loop: Callable[[Start], Steps], folder: RunFolder, start: Start) -> None:
+        """`new_loop` makes its own fleet."""
         self._new_loop, self._folder, self._start = new_loop, folder, start
         self._most = config.trainer.max_restarts if config.trainer.ckpt_interval > 0 else 0
         self._loop = new_loop(start)

@@ -71,6 +71,8 @@ def find_start(config: Config, folder: RunFolder, model: ModelSource, tasks: Seq
             f"The checkpoint {checkpoint.folder} does not hold the weights and optimiser state that this run needs "
             f"({key}: {changes[key]}). {_START_ANEW}"
         )
+    if "sft.enabled" in changes:
+        raise UserError(f"The checkpoint {checkpoint.folder} is of another kind of training. {_START_ANEW}")
     if state.tasks != fingerprints[1] or "trainer.seed" in changes:
         raise UserError(
             f"The checkpoint {checkpoint.folder} has other training tasks or another trainer.seed, so some tasks would "

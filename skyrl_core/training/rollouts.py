@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError
@@ -83,9 +84,14 @@ class Rollouts:
         for ticket in dropped:
             self.settle(ticket, reason="limits_changed")
 
-    def open_groups(self) -> list[OpenGroup]:
-        """Those without a fate, which includes a batch that is taken and not yet trained."""
-        return [OpenGroup(ticket, summary) for ticket, summary in self._unsettled.items()]
+    def position(self) -> dict[str, Any]:
+        """For a checkpoint. Open groups are those without a fate, so also a batch that is taken and not yet trained."""
+        return {
+            "admitted": self.ledger.admitted,
+            "open_groups": [OpenGroup(ticket, summary) for ticket, summary in self._unsettled.items()],
+            "dropped_groups": self.dropped_groups,
+            "task_failures": dict(self.task_failures),
+        }
 
     async def run(self) -> None:
         """Starts groups until cancelled. It waits for a free place, which a sync or a group's end brings."""

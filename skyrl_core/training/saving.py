@@ -4,8 +4,10 @@ import asyncio
 import json
 import logging
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from skyrl_core.config.schema import Config
 from skyrl_core.files import checksum, link_or_copy
@@ -14,7 +16,6 @@ from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training.actors import within
 from skyrl_core.training.fleet import Fleet
 from skyrl_core.training.resume import Start
-from skyrl_core.training.rollouts import Rollouts
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,11 @@ _POLL_SEC = 0.2
 
 
 class Saver:
-    def __init__(self, config: Config, fleet: Fleet, folder: RunFolder, rollouts: Rollouts, start: Start) -> None:
-        self._config, self._fleet, self._folder, self._rollouts, self._start = config, fleet, folder, rollouts, start
+    def __init__(
+        self, config: Config, fleet: Fleet, folder: RunFolder, position: Callable[[], dict[str, Any]], start: Start
+    ) -> None:
+        """`position` gives the fields of `RunState` that say how far the data has got."""
+        self._config, self._fleet, self._folder, self._position, self._start = config, fleet, folder, position, start
         self._store = folder.checkpoints
         resumed = start.checkpoint
         self._saved = resumed.state if resumed and self._store.holds(resumed) else None
@@ -59,18 +63,15 @@ class Saver:
 
     def _state(self, step: int) -> RunState:
         """Without an await, so that the ledger and the log agree."""
-        rollouts, folder = self._rollouts, self._folder
+        folder = self._folder
         folder.flush()
         return RunState(
             step=step,
-            admitted=rollouts.ledger.admitted,
-            open_groups=rollouts.open_groups(),
-            dropped_groups=rollouts.dropped_groups,
             logged_groups=folder.logged_groups,
             config=folder.config,
             model=self._start.model,
             tasks=self._start.tasks,
-            task_failures=dict(rollouts.task_failures),
+            **self._position(),
         )
 
     async def _save(self, state: RunState) -> None:

@@ -87,7 +87,9 @@ def script():
             await asyncio.sleep(0.05)
         # A fixed order of consumption: the oldest groups, whichever finished first.
         oldest = slice(self._config.trainer.train_batch_size)
-        while not self.ledger.exhausted and not all([group.summary for group in self.open_groups()[oldest]] or [None]):
+        while not self.ledger.exhausted and not all(
+            [group.summary for group in self.position()["open_groups"][oldest]] or [None]
+        ):
             await asyncio.sleep(0.01)
         return await real_next_batch(self)
 

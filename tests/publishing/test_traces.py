@@ -14,8 +14,11 @@ from huggingface_hub import constants
 from huggingface_hub.errors import OIDCError
 from huggingface_hub.utils import _auth, validate_repo_id
 
+from skyrl_core.config.load import load_config
+from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.publishing import shards, traces
 from skyrl_core.publishing.run import Run
+from skyrl_core.sft.examples import Examples
 from tests.support.made_run import MadeRun, turn
 from tests.support.servers import TOKEN, Fault, Repo
 
@@ -310,3 +313,18 @@ def test_a_wrong_folder_a_damaged_index_and_a_second_process_are_named(run, publ
     assert "traces.json is damaged" in publish(run, status=2)
     (run.path / "config.yaml").unlink()
     assert "not a run folder" in publish(run, status=2)
+
+
+def test_exported_traces_load_back_for_fine_tuning(tmp_path, publish, tokenizer):
+    made = MadeRun(tmp_path, f"{UPLOAD}.enabled=true")
+    made.play("train0", step=1, turns=[turn(None, "go", "ls"), turn(0, "a b", "done")])
+    made.play("train1", step=1)  # with a cut reply
+    made.play("eval1-0", episodes=1, turns=[turn(None, "held out", "pwd")])
+    publish(made.end())
+    sources = [f"data.{split}_data=[{made.path / 'traces'}]" for split in ("train", "val")]
+    config = load_config([*sources, "trainer.train_batch_size=2", "sft.min_reward=1"], "sft")
+    found = Examples(config, ChatTemplate(tokenizer, [tokenizer.eos_token_id]), 200)
+    replies = [
+        [tokenizer.decode(t.reply.token_ids[:-1]) for t in found.episode(e).turns] for e in found.train + found.val
+    ]
+    assert replies == [["ls", "done"], ["ls", "done"], ["pwd"]] and len(found.left_out["with a cut reply"]) == 2

@@ -19,6 +19,7 @@ from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training import fleet, pool, worker_actor
 from skyrl_core.training.layout import Node, plan_layout
+from skyrl_core.training.loop import TrainingLoop
 from skyrl_core.training.model_source import find_model
 from skyrl_core.training.restarts import RestartingLoop
 from skyrl_core.training.resume import Start
@@ -204,9 +205,13 @@ class Run:
         layout = plan_layout(config, [Node(2, 0, 2**36)], model)
         new_fleet = partial(fleet.Fleet, config, model, layout, folder.path)
         train, val = ([Task(f"t{number}", "") for number in range(count)] for count in (tasks, val_tasks))
+
+        def new_loop(start):
+            rest = folder, Progress("INFO"), start, Publisher(config, folder.path)
+            return TrainingLoop(config, model, new_fleet(), train, val, *rest)
+
         try:
-            rest = Progress("INFO"), Start("", ""), Publisher(config, folder.path)
-            await RestartingLoop(config, model, new_fleet, train, val, folder, *rest).run()
+            await RestartingLoop(config, new_loop, folder, Start("", "")).run()
         except Exception as error:
             raise first_cause(error) from None
         finally:

@@ -1,0 +1,57 @@
+"""Makes fine-tuning data from the training tasks' own solutions, as terminus-2 episodes in real sandboxes.
+
+usage: python -m entrypoints.demonstrate FILE.jsonl [--cfg] [OVERRIDE ...]
+
+Each line of a task's solution/solve.sh is one turn. With no recipe, it uses +recipe=terminus_cpu.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from entrypoints._command import as_program, run_command
+from skyrl_core.errors import UserError
+
+if TYPE_CHECKING:
+    from skyrl_core.config.schema import Config
+
+
+def _demonstrate(names: list[str], config: "Config") -> str:
+    import asyncio
+
+    from skyrl_core.files import write_atomically
+    from skyrl_core.process import stop_phoning_home
+
+    if len(names) != 1 or (file := Path(names[0])).exists() or not file.parent.is_dir():
+        raise UserError("Name one new file, in a folder that exists, as in demonstrations.jsonl")
+    if config.terminal_bench_config.harbor.name != "terminus-2":
+        raise UserError("Demonstrations need terminal_bench_config.harbor.name=terminus-2")
+    stop_phoning_home()
+    from environments.terminal_bench.demonstrations import demonstrate
+    from environments.terminal_bench.environment import TerminalBench
+    from environments.terminal_bench.tasks import refuse
+
+    tasks = TerminalBench.load_tasks(config, "train")
+    lacking = [task.id for task in tasks if not Path(task.source, "solution/solve.sh").is_file()]
+    refuse([(name, "no solution/solve.sh") for name in lacking], "Some tasks cannot be demonstrated")
+    rows = asyncio.run(demonstrate(config, tasks))
+    solved = [row for row in rows if row["reward"] and not row["error"]]
+    for row in [row for row in rows if row not in solved]:
+        print(f"Left out: {row['task']}, after {row['error'] or 'a reward of 0'}", file=sys.stderr)
+    if solved:
+        write_atomically(file, "".join(json.dumps(row | {"format_version": 1}) + "\n" for row in solved).encode())
+    print(f"{len(solved)} of {len(rows)} episodes solved their task" + (f", and are in {file}" if solved else ""))
+    return "completed" if solved else "failed"
+
+
+def main(arguments: Sequence[str]) -> int:
+    names = [argument for argument in arguments if "=" not in argument and not argument.startswith("-")]
+    rest = [argument for argument in arguments if argument not in names]
+    return run_command(__doc__, rest, partial(_demonstrate, names), default_recipe="terminus_cpu")
+
+
+if __name__ == "__main__":
+    as_program(main)

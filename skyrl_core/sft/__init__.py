@@ -1,0 +1,1 @@
+"""Conversations as data for supervised fine-tuning."""

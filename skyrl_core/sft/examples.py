@@ -1,0 +1,97 @@
+"""The examples of a fine-tuning run, tokenised once into a temporary file, and the rows that were left out."""
+
+import hashlib
+import logging
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from skyrl_core.config.schema import Config
+from skyrl_core.errors import UserError
+from skyrl_core.gateway.template import ChatTemplate
+from skyrl_core.sft.chats import LeftOutError, chat_of
+from skyrl_core.sft.tokens import episode_of
+from skyrl_core.tables import Row, find_files, read_rows
+from skyrl_core.trajectory import Episode, Task
+
+logger = logging.getLogger(__name__)
+
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Example:
+    task: str
+    digest: str
+    offset: int
+    size: int
+
+
+class Examples:
+    def __init__(self, config: Config, template: ChatTemplate, window: int) -> None:
+        self._config, self._template, self._window = config, template, window
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the run)
+        self.left_out: dict[str, list[str]] = defaultdict(list)
+        """By kind, each row's place and reason."""
+        self.train, self.val = self._read("train"), self._read("val")
+        if not config.data.val_data:
+            tasks = sorted({example.task for example in self.train})
+            held_out = set(tasks[: int(len(tasks) * config.sft.val_share + 0.5)][: len(tasks) - 1])
+            self.val = [example for example in self.train if example.task in held_out]
+            self.train = [example for example in self.train if example.task not in held_out]
+        for line in self._summary():
+            logger.warning(line)
+        trainer = config.trainer
+        if len(self.train) * trainer.epochs < trainer.train_batch_size:
+            shortage = f"{len(self.train)} usable row(s) over trainer.epochs={trainer.epochs} cannot fill one batch of "
+            raise UserError(
+                "\n".join([f"{shortage}trainer.train_batch_size={trainer.train_batch_size}", *self._summary()])
+            )
+
+    @property
+    def tasks(self) -> list[Task]:
+        """What a resume compares."""
+        return [Task(example.digest, "") for example in self.train]
+
+    def episode(self, example: Example) -> Episode:
+        self._file.seek(example.offset)
+        return msgspec.msgpack.decode(self._file.read(example.size), type=Episode)
+
+    def _summary(self) -> list[str]:
+        return [
+            f"Left out, {len(rows)} row(s) {kind}: {'; '.join(rows[:_MOST_NAMED])}"
+            for kind, rows in self.left_out.items()
+        ]
+
+    def _read(self, split: str) -> list[Example]:
+        config, examples = self._config, []
+        for row in _rows(config, split):
+            try:
+                chat = chat_of(row, config.sft)
+                variables = config.terminal_bench_config.harbor.template_variables
+                content = msgspec.msgpack.encode(episode_of(chat, self._template, variables, self._window))
+            except LeftOutError as error:
+                self.left_out[error.kind].append(f"{row.place} ({error})")
+                continue
+            examples.append(Example(_digest(chat.task.encode()), _digest(content), self._file.tell(), len(content)))
+            self._file.write(content)
+        return examples
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _rows(config: Config, split: str) -> Iterator[Row]:
+    sources = getattr(config.data, f"{split}_data")
+    if split == "train" and not sources:
+        raise UserError("data.train_data is empty. Give it conversations, as in data.train_data=[chats.jsonl].")
+    for source in sources:
+        try:
+            for file in find_files(source, split):
+                yield from read_rows(file)
+        except (UserError, OSError) as error:
+            raise UserError(f"data.{split}_data: {source}: {error}") from None
