@@ -74,6 +74,21 @@ def test_reasoning_that_the_template_drops_is_trained_once_and_is_no_later_conte
     assert (first[1], second[1]) == ("<think>x</think>b<|im_end|>", "d<|im_end|>") and "think" not in second[0]
 
 
+def test_a_thought_that_the_prompt_opens_is_not_opened_again(examples):
+    template = CHATML.replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}").replace(
+        "m.reasoning_content %", "0 %"
+    )
+    separate = [*chat("a"), {"role": "assistant", "content": "b", "reasoning_content": "x"}]
+    rows = [{"messages": messages} for messages in (chat("a", "<think>\nx\n</think>\n\nb"), separate)]
+    found = examples(rows, template=template.replace("assistant\n", "assistant\n<think>\n"))
+    assert [text[0][0][1] for text in found.texts] == ["x\n</think>\n\nb<|im_end|>"] * 2
+
+
+def test_a_trial_with_a_row_for_each_turn_trains_each_turn_once(examples):
+    rows = [{"messages": chat(*"abcd"[:end]), "trial_name": name} for name in "xy" for end in (2, 4)]
+    assert [len(text[0]) for text in examples(rows).texts] == [2, 2]
+
+
 def test_rows_that_are_left_out_are_counted_and_named(examples):
     good = {"messages": chat("a", "b"), "reward": 1}
     rows = [

@@ -38,7 +38,7 @@ def chat_of(row: Row, settings: Sft) -> Chat:
         raise LeftOutError("malformed", str(error)) from None
     if settings.min_reward is not None and not (reward := _reward(values)) >= settings.min_reward:
         raise LeftOutError("below sft.min_reward", "it has no reward" if math.isnan(reward) else f"reward {reward:g}")
-    if values.get("cut_turns") and not settings.keep_cut_replies:
+    if values.get("cut_turns") not in (None, 0, "0", "") and not settings.keep_cut_replies:
         raise LeftOutError("with a cut reply", "sft.keep_cut_replies=true would keep it")
     return Chat(messages, trained, str(values.get("task") or messages[: trained.index(True)]))
 

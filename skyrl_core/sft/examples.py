@@ -67,8 +67,8 @@ class Examples:
         ]
 
     def _read(self, split: str) -> list[Example]:
-        config, examples = self._config, []
-        for row in _rows(config, split):
+        config, examples = self._config, dict[str, Example]()
+        for number, row in enumerate(_rows(config, split)):
             try:
                 chat = chat_of(row, config.sft)
                 variables = config.terminal_bench_config.harbor.template_variables
@@ -76,9 +76,16 @@ class Examples:
             except LeftOutError as error:
                 self.left_out[error.kind].append(f"{row.place} ({error})")
                 continue
-            examples.append(Example(_digest(chat.task.encode()), _digest(content), self._file.tell(), len(content)))
+            # Traces with `episodes=all` have a row for each turn, and each would train the earlier ones again.
+            trial = [row.values.get("run_id"), row.values.get("trial_name") or number]
+            earlier = max((i + 1 for i, trained in enumerate(chat.trained[:-1]) if trained), default=0)
+            before, key = (
+                _digest(repr([trial, messages]).encode()) for messages in (chat.messages[:earlier], chat.messages)
+            )
+            examples.pop(before, None)
+            examples[key] = Example(_digest(chat.task.encode()), _digest(content), self._file.tell(), len(content))
             self._file.write(content)
-        return examples
+        return list(examples.values())
 
 
 def _digest(content: bytes) -> str:

@@ -19,18 +19,26 @@ def episode_of(chat: Chat, template: ChatTemplate, variables: Mapping[str, Any],
         except Exception as error:  # a template is a program, and may raise anything
             raise LeftOutError("malformed", f"the chat template refused it: {error}") from None
         prompt = record.prompt(before)
-        ids = template.encode(_reply(before, after, chat.messages[index]["content"], template, index + 1))
+        ids = template.encode(_reply(before, after, chat.messages[index], template, index + 1))
         if (length := len(prompt.ids) + len(ids)) > window:
             raise LeftOutError("overlong", f"{length} tokens up to message {index + 1}, and the window is {window}")
         record.add(prompt, Reply(ids, [0.0] * len(ids), [0] * len(ids), None, "stop"))
     return Episode(record.branches, 1.0)
 
 
-def _reply(before: str, after: str, content: str, template: ChatTemplate, number: int) -> str:
+def _reply(before: str, after: str, message: Mapping[str, Any], template: ChatTemplate, number: int) -> str:
     """As the template writes it, up to its stop token."""
     stops = [(after.rfind(text), text) for text in template.stop_texts]
     end, stop = max(stops)
     if end < 0 or after[end + len(stop) :].strip():
         raise LeftOutError("malformed", f"the chat template does not end message {number} with a stop token")
-    # Some prompts end in an empty thought, or open one, that the finished turn does not have.
-    return after[len(before) : end + len(stop)] if after.startswith(before) else content + stop
+    if after.startswith(before):
+        return after[len(before) : end + len(stop)]
+    # The prompt ends in an empty thought, or opens one, that the finished turn does not have.
+    thought, closed, answer = message["content"].rpartition("</think>")
+    thought = message.get("reasoning_content") or thought.strip().removeprefix("<think>").strip()
+    if before.rstrip().endswith("<think>"):
+        return f"{thought}\n</think>\n\n{answer.lstrip()}{stop}"
+    if thought and before.rstrip().endswith("</think>"):
+        raise LeftOutError("malformed", f"message {number} has reasoning, and the template has thinking turned off")
+    return (answer.lstrip() if closed and not thought else message["content"]) + stop
