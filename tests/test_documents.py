@@ -266,3 +266,12 @@ def test_tasks_are_found_and_faults_are_named(tmp_path):
             find_tasks([str(task)])
     with pytest.raises(UserError, match=r"rewards\.judge\.model"):
         Documents.load_tasks(load_config(["+recipe=documents"]), "train")
+
+
+async def test_a_huge_deliverable_cannot_mask_its_episode_and_a_broken_reader_does(play, tmp_path, monkeypatch):
+    task, turns = write_task(tmp_path / "task"), [[Qwen.call("bash", command="seq 999 > output/memo.md")]]
+    episode, _, asked = await play(task, turns, [400, 400, FAIL])
+    assert (episode.reward, episode.treatment) == (0, "passthrough") and len(asked[2][1]) < len(asked[0][1]) / 3
+    monkeypatch.setattr("environments.documents.workspace._FILE_TOOLS", ["false", "-P"])
+    episode, *_ = await play(task, turns, [PASS], "terminal_bench_config.harbor.max_retries=0")
+    assert (episode.treatment, episode.error) == ("mask", "SandboxError")

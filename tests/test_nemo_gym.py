@@ -162,3 +162,8 @@ async def test_rows_and_servers_are_checked_before_the_run(gym):
     for rows, overrides, cause in faults:
         with pytest.raises(UserError, match=cause):
             await asyncio.to_thread(gym.load, rows, *overrides)
+
+
+async def test_a_call_to_a_route_that_is_no_tool_does_not_reach_gym(gym):
+    (episode,), engine = await gym.play([row()], script=[Qwen.call("seed_session") + Qwen.after_calls, "ok" + Qwen.end])
+    assert (episode.treatment, len(engine.replies)) == ("passthrough", 1)

@@ -406,3 +406,14 @@ def test_whatever_the_template_writes_is_read_back_and_no_damage_to_it_raises(na
     assert damaged.calls or damaged.content
     cut = syntax.read(template, said[:at], TOOLS, cut=True)
     assert cut.calls == written[: len(cut.calls)]
+
+
+def test_a_reply_that_repeats_a_call_without_end_is_malformed():
+    template, call = template_of("qwen3"), Qwen.call("weather", city="Rome")
+    readings = [syntax_of(template).read(template, call * count, TOOLS, cut=False) for count in (64, 65)]
+    assert [(len(reading.calls), reading.malformed) for reading in readings] == [(64, False), (0, True)]
+
+
+def test_gemmas_prompt_has_no_foreign_reasoning_tags():
+    chat = [USER, {"role": "assistant", "content": "<think>hm</think>Yes."}, USER]
+    assert "<think>" not in (text := template_of("gemma4_v10").render(chat, {})) and "Yes." in text

@@ -109,13 +109,9 @@ def _opening(assignment: Assignment) -> list[dict[str, str]]:
 
 @cache
 def _check_sandbox() -> None:
-    """A reader that cannot start would otherwise look like a model that fails every task."""
-
     async def attempt() -> None:
         async with open_workspace(toolkit(), {}, Tools(), Limits()) as workspace:
-            script = "import docx, openpyxl, pptx, pdfplumber, workspace_tools.files"
-            if (result := await workspace.run(["python3", "-c", script])).return_code:
-                raise SandboxError(result.stderr[-500:].decode(errors="replace") or result.complaint)
+            await workspace.check_readers()
 
     try:
         with ThreadPoolExecutor(1) as thread:  # the caller may have an event loop running

@@ -9,12 +9,13 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from environments.documents.tasks import Assignment, Criterion
-from environments.documents.workspace import Workspace
+from environments.documents.workspace import KilledError, Workspace
 from environments.tools.toolbox import ToolError
 from skyrl_core.errors import first_cause
-from skyrl_core.rollout.judge import Judge
+from skyrl_core.rollout.judge import Judge, JudgeOverflowError
 
 MOST_UNNAMED_FILES = 20
+_SURELY_FITS = 100
 _INSTRUCTIONS = """\
 An assistant was given a task, and produced the deliverables. Decide whether they meet this one criterion:
 
@@ -49,21 +50,24 @@ def resolve(wanted: str, files: Sequence[str], taken: Collection[str] = ()) -> s
 
 async def collect(workspace: Workspace, assignment: Assignment, most_characters: int) -> list[dict[str, str]]:
     """For each criterion, the texts by file name. What the agent left missing or unreadable is not among them."""
-    await workspace.end_processes()
-    try:
-        files = json.loads(await workspace.ask("list_output"))
-    except ToolError:
-        files = []
+
+    async def ask(tool: str, **arguments: Any) -> str:
+        try:
+            return await workspace.ask(tool, **arguments)
+        except ToolError as error:
+            if isinstance(error, KilledError):
+                await workspace.check_readers()
+            return ""
+
+    await workspace.begin_grading()
+    files = json.loads(await ask("list_output") or "[]")
     texts: dict[tuple[str, bool], str] = {}
     collected = []
     for criterion in assignment.criteria:
         named = [resolve(assignment.file_of(name), files, assignment.files) for name in criterion.deliverables or ()]
         chosen, redlines = list(filter(None, named)) if named else files[:MOST_UNNAMED_FILES], criterion.redlines
         for name in (name for name in chosen if (name, redlines) not in texts):
-            try:
-                text = await workspace.ask("deliverable", name=name, redlines=redlines, most_characters=most_characters)
-            except ToolError:
-                text = ""
+            text = await ask("deliverable", name=name, redlines=redlines, most_characters=most_characters)
             texts[name, redlines] = text.strip()
         found = {name: text for name in chosen if (text := texts[name, redlines])}
         collected.append({_clean(name): _clean(text[: most_characters // len(found)]) for name, text in found.items()})
@@ -83,7 +87,12 @@ async def grade(judge: Judge, assignment: Assignment, deliverables: Sequence[dic
             return Verdict(False, "There is no readable deliverable for it.")
         material = {"task": f"{assignment.title}\n\n{assignment.instructions}", "deliverables": texts}
         instructions = _INSTRUCTIONS.format(title=criterion.title, match_criteria=criterion.match_criteria)
-        return await judge.ask(instructions, material, _verdict)
+        try:
+            return await judge.ask(instructions, material, _verdict)
+        except JudgeOverflowError:  # or a huge file would get a bad episode masked
+            if max(map(len, texts.values())) < _SURELY_FITS:
+                raise
+            return await one(criterion, {name: text[: len(text) // 2] for name, text in texts.items()})
 
     try:
         async with asyncio.TaskGroup() as group:

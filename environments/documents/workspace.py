@@ -20,17 +20,21 @@ _ENV = BASE_ENV | {"WORKSPACE_DIR": str(WORKSPACE), "DOCUMENTS_DIR": str(DOCUMEN
 # -P, so that no file of the agent's can stand in for a module.
 _FILE_TOOLS = ["/usr/local/bin/python3", "-P", "-m", "workspace_tools"]
 _MOST_ANSWER_BYTES = 128 * MB
+_GRADING_SEC = 120
 Text = Annotated[str, Field(min_length=1)]
+
+
+class KilledError(ToolError):
+    """The file may be at fault, or our reader."""
 
 
 class Workspace:
     def __init__(self, sandbox: Sandbox, settings: Tools) -> None:
-        self._sandbox, self.settings = sandbox, settings
+        self._sandbox, self.settings, self._limit = sandbox, settings, settings.call_timeout_sec
 
     async def run(self, argv: list[str], **options: Any) -> Completed:
         try:
-            limit = self.settings.call_timeout_sec
-            return await self._sandbox.run(argv, directory=str(WORKSPACE), env=_ENV, timeout_sec=limit, **options)
+            return await self._sandbox.run(argv, directory=str(WORKSPACE), env=_ENV, timeout_sec=self._limit, **options)
         except (SandboxError, SandboxKilledError) as error:
             raise _ending(error) from error
 
@@ -38,14 +42,22 @@ class Workspace:
         request = json.dumps({"tool": tool, "arguments": arguments}).encode()
         result = await self.run(_FILE_TOOLS, stdin=request, max_stdout=_MOST_ANSWER_BYTES)
         if result.return_code == TIMED_OUT:
-            raise ToolError(f"{tool} did not finish in {self.settings.call_timeout_sec:g} seconds.")
+            raise ToolError(f"{tool} did not finish in {self._limit:g} seconds.")
         if result.return_code:
-            raise ToolError(f"{tool} was killed, or could not start: {result.complaint}")
+            raise KilledError(f"{tool} was killed, or could not start: {result.complaint}")
         if "error" in (answer := json.loads(result.stdout)):
             raise ToolError(answer["error"])
         return answer["text"]
 
-    async def end_processes(self) -> None:
+    async def check_readers(self) -> None:
+        """One that cannot start would otherwise look like a model that fails every task."""
+        script = "import docx, openpyxl, pptx, pdfplumber, workspace_tools.files"
+        if (result := await self.run([*_FILE_TOOLS[:2], "-c", script])).return_code:
+            raise SandboxError(result.stderr[-500:].decode(errors="replace") or result.complaint)
+
+    async def begin_grading(self) -> None:
+        """Ends the agent's processes, and its time limit."""
+        self._limit = max(self._limit, _GRADING_SEC)
         try:
             await self._sandbox.kill_all()
         except (SandboxError, SandboxKilledError) as error:

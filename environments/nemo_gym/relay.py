@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -42,6 +43,7 @@ class Visit:
 
 class _Addressed(msgspec.Struct):
     user: str | None = None
+    tools: list[dict[str, Any]] | None = None
 
 
 class Relay:
@@ -112,6 +114,8 @@ class Relay:
             answer = await response.read()
         if visit:
             visit.refusal = None if response.ok else json.loads(answer)["error"]
+            if response.ok and b'"tool_calls"' in answer and response.content_type == "application/json":
+                answer = _only_offered_calls(answer, msgspec.json.decode(body, type=_Addressed).tools or [])
         return web.Response(body=answer, status=response.status, content_type=response.content_type)
 
     async def _door_of(self, ticket: str) -> str:
@@ -123,6 +127,17 @@ class Relay:
         raise RequestError(
             410, "attempt_ended", "`user` is not that of a running episode. Gym's agent must pass it on."
         )
+
+
+def _only_offered_calls(answer: bytes, tools: list[dict[str, Any]]) -> bytes:
+    """Gym posts a call to the route of its name, so `seed_session` would let the model choose its own task."""
+    offered, completion = {tool["function"]["name"] for tool in tools}, json.loads(answer)
+    for choice in completion["choices"]:
+        calls = [call["function"] for call in choice.get("message", {}).get("tool_calls") or ()]
+        if any(call["name"] not in offered for call in calls):
+            del choice["message"]["tool_calls"]
+            choice["message"]["content"], choice["finish_reason"] = json.dumps(calls), "stop"
+    return json.dumps(completion).encode()
 
 
 def check_address(settings: NemoGym) -> None:

@@ -142,6 +142,7 @@ class Gateway:
         prompt_ids, record = ask()
         room = min(self.budget.max_reply_tokens, self.budget.context_window - len(prompt_ids))
         generate = partial(self._generate, attempt, prompt_ids, min(room, options.max_tokens or room))
+        held_before = attempt.held_sec
         attempt.on_busy(True)
         try:
             replies = [await generate()] if options.replies == 1 else await _all_or_none(generate, options.replies)
@@ -150,6 +151,7 @@ class Gateway:
             raise
         finally:
             attempt.on_busy(False)
+            attempt.held_sec = held_before + (attempt.held_sec - held_before) / options.replies  # they wait together
         choices, kept = zip(*map(record, replies), strict=True)
         return Completion(list(choices), len(prompt_ids), sum(len(reply.token_ids) for reply in kept))
 

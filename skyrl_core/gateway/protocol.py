@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, Positive
 from pydantic_core import from_json
 
 from skyrl_core.gateway.asking import RequestError, RequestOptions
+from skyrl_core.gateway.syntax import MOST_CALLS
 
 MOST_MESSAGES = 4096
 MOST_TOOLS = 512
@@ -45,7 +46,7 @@ class _Message(BaseModel):
     content: Annotated[str, BeforeValidator(_joined)] = ""
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Annotated[list[_Call], Field(fail_fast=True, max_length=MOST_MESSAGES)] | None = None
+    tool_calls: Annotated[list[_Call], Field(fail_fast=True, max_length=MOST_CALLS)] | None = None
     tool_call_id: str | None = None
 
 

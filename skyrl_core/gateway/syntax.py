@@ -9,6 +9,8 @@ from typing import Any
 
 from skyrl_core.gateway.template import ChatTemplate, Message, Tool
 
+MOST_CALLS = 64
+"""In one reply. Gemma's template takes time with their square."""
 _FENCE = '<|"|>'
 _FENCED = r'<\|"\|>(?:.*?<\|"\|>|.*)'
 _QUOTED = r'"(?:\\.|[^"\\])*+"?'
@@ -57,8 +59,10 @@ class Syntax:
         try:
             if cut and not spans[-1][2]:
                 raise ValueError("the call was cut")
+            if len(spans) > MOST_CALLS:
+                raise ValueError("the model is repeating itself")
             calls = [self._call(span[1], tools) for span in spans]
-        except (ValueError, KeyError, RecursionError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return Reading(rest.strip(), reasoning.strip(), malformed=True)
         content = self._span.sub("", rest).strip()
         return Reading(content, reasoning.strip(), calls, len(text) - len(rest) + spans[0].end())

@@ -11,6 +11,7 @@ Tool = Mapping[str, Any]
 
 # A Unicode noncharacter. `encode` never lets a token span it, and leaves it out.
 _BREAK = "\ufdd0"
+_THINK = re.compile(r"<think>(.*?)</think>(.*)", re.DOTALL)
 _USUAL_TOKEN_CHARACTERS = 8
 _CHUNK_CHARACTERS = 2**14
 
@@ -97,7 +98,9 @@ class ChatTemplate:
     def _as_text(self, message: Message) -> Message:
         """Terminal output that spells a special token must not be able to end its message and open another."""
         if message["role"] == "assistant":
-            return message
+            # Clients put reasoning back between the only tags that they know.
+            thought = self.thought_open != "<think>" and _THINK.fullmatch(message["content"])
+            return {**message, "reasoning_content": thought[1], "content": thought[2]} if thought else message
         return {**message, "content": self._special.sub(_broken, message["content"])}
 
     def _defused(self, value: Any) -> Any:

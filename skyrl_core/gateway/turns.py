@@ -30,6 +30,8 @@ class Turns:
     def chat(self, messages: Sequence[Message], options: RequestOptions) -> Asked:
         if (characters := sum(len(message["content"]) for message in messages)) > self._limit * _LONGEST_TOKEN:
             raise self._overflow(f"{characters} characters")
+        if len(messages) > self._limit:
+            raise self._overflow(f"{len(messages)} messages")
         return self._plain_chat(messages, options) if options.tools is None else self._tool_chat(messages, options)
 
     def text(self, given: str | list[int], options: RequestOptions) -> Asked:

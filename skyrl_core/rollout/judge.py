@@ -15,12 +15,17 @@ class JudgeError(Exception):
     """No verdict could be had, which is not the policy's fault."""
 
 
+class JudgeOverflowError(JudgeError):
+    """The material is longer than the judge's context."""
+
+
 class Judge:
     def __init__(self, settings: rewards.Judge) -> None:
         import litellm
 
         litellm.suppress_debug_info = True
         self._complete, self._settings = litellm.acompletion, settings
+        self._overflow = litellm.ContextWindowExceededError
         self._places = asyncio.Semaphore(settings.max_concurrent)
 
     async def ask[T](self, instructions: str, material: Mapping[str, Any], read: Callable[[dict[str, Any]], T]) -> T:
@@ -41,6 +46,8 @@ class Judge:
                         max_retries=0,
                     )
                 return read(_last_object(answer.choices[0].message.content or ""))
+            except self._overflow as error:
+                raise JudgeOverflowError(str(error)) from error
             except Exception as error:  # litellm raises its own, its providers' and their HTTP libraries' errors
                 if retries == settings.max_retries:
                     raise JudgeError(f"{settings.model} gave no verdict: {type(error).__name__}: {error}") from error

@@ -16,6 +16,8 @@ class StandInJudge(_Server):
         answer = self.answers[min(len(self.asked), len(self.answers) - 1)]
         self.asked.append([message["content"] for message in json.loads(body)["messages"]])
         if isinstance(answer, int):
-            return answer, {"error": {"message": "out of order"}}
+            return answer, {
+                "error": {"message": "This model's maximum context length is 9" if answer == 400 else "out of order"}
+            }
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": answer}}
         return 200, {"choices": [choice]}, {"content-type": "application/json"}
