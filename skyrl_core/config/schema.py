@@ -11,6 +11,7 @@ from skyrl_core.config.base import Section
 from skyrl_core.config.generator import Generator
 from skyrl_core.config.plan import Plan
 from skyrl_core.config.rewards import Rewards
+from skyrl_core.config.server import Server
 from skyrl_core.config.terminal_bench import TerminalBench
 from skyrl_core.config.trainer import Trainer
 
@@ -73,6 +74,7 @@ class Config(Section):
     terminal_bench_config: TerminalBench = TerminalBench()
     check: Check = Check()
     plan: Plan = Plan()
+    server: Server = Server()
     rollout: Rollout = Rollout()
     teacher: dict[str, Any] = {}
 
