@@ -84,7 +84,7 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
             from skyrl_core.training.fleet import Fleet
             from skyrl_core.training.restarts import RestartingLoop
 
-            layout = _move_in(
+            layout = move_in(
                 config, model, folder, progress, trains=trains, checkpoint=start.checkpoint if start else None
             )
             _announce(config, model, layout, len(train_tasks), len(val_tasks))
@@ -96,7 +96,7 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
                 else Evaluation(config, new_fleet(), val_tasks, folder, progress)
             )
             with tracking(config.trainer.loggers, folder.path):
-                status, reason = asyncio.run(_run_to_end(work))
+                status, reason = asyncio.run(run_to_end(work))
                 late_signals = ending.enter_context(noting_signals(set(STOP_SIGNALS) - {signal.SIGINT}))
                 folder.record_end(status, work.step, reason)
             if status == "failed" and ray_logs:
@@ -121,16 +121,16 @@ def rehearse(config: Config) -> Status:
             from skyrl_core.training.fleet import Fleet
             from skyrl_core.training.rehearsal import Rehearsal
 
-            layout = _move_in(config, model, folder, progress, trains=True)
+            layout = move_in(config, model, folder, progress, trains=True)
             work = Rehearsal(config, model, Fleet(config, model, layout, folder.path), tasks[0], folder, progress)
-            status, reason = asyncio.run(_run_to_end(work))
+            status, reason = asyncio.run(run_to_end(work))
             folder.record_end(status, 0, reason)
         if status != "completed":
             logger.error("The full check %s: %s", "failed" if status == "failed" else "was interrupted", reason)
     return status
 
 
-def _move_in(
+def move_in(
     config: Config,
     model: ModelSource,
     folder: RunFolder,
@@ -191,7 +191,7 @@ def _announce(config: Config, model: ModelSource, layout: Layout, train_tasks: i
         logger.warning("No effect (the chat template does not read it): %s", ", ".join(unread))
 
 
-async def _run_to_end(job: _Work) -> tuple[Status, str]:
+async def run_to_end(job: _Work) -> tuple[Status, str]:
     work = asyncio.create_task(job.run())
     received: list[signal.Signals] = []
 

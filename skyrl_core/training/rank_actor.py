@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -20,6 +20,9 @@ from skyrl_core.training.layout import Layout
 from skyrl_core.training.model_source import ModelSource
 from skyrl_core.trajectory import Branch
 from skyrl_core.weight_sync.alarm import Alarm
+
+if TYPE_CHECKING:
+    from skyrl_core.learner.learner import Learner
 
 
 class RankActor:
@@ -45,7 +48,6 @@ class RankActor:
         import torch
         import torch.distributed as dist
 
-        from skyrl_core.learner.learner import Learner
         from skyrl_core.training.learner_settings import learner_settings
 
         limits, ranks = self._config.trainer.timeouts, self._config.learner_ranks
@@ -59,9 +61,14 @@ class RankActor:
             backend = "cuda:nccl,cpu:gloo"  # the norm of offloaded gradients is reduced on the host
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=ranks, timeout=timeout)
         self._settings = learner_settings(self._config, self._model, self._layout.device)
-        self._learner = Learner(self._settings)
+        self._learner = self._new_learner()
         if not self._config.uses_lora:
             self._prepare_to_send()
+
+    def _new_learner(self) -> "Learner":
+        from skyrl_core.learner.learner import Learner
+
+        return Learner(self._settings)
 
     def _prepare_to_send(self) -> None:
         """Imports vLLM, which takes a while, as the engines are still starting."""

@@ -19,6 +19,10 @@ class TorchCpuPlatform(CpuPlatform):
         return True  # the runner that needs no Triton
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.TorchLora"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         parallel = vllm_config.parallel_config
         executor = parallel.distributed_executor_backend
