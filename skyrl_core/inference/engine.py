@@ -117,12 +117,32 @@ class Engine:
         self, prompt_ids: list[int], sampling: Sampling, max_tokens: int, seed: int, ignore_stop: bool = False
     ) -> tuple[Reply, int]:
         """Returns the reply, and how many requests the engine still has. A pause holds it; cancelling aborts it."""
+        arguments = self._settings.sampling_arguments(sampling, max_tokens, seed, ignore_stop)
+        return await self._generate(prompt_ids, arguments, self._adapter), self._requests
+
+    async def sample(
+        self,
+        prompt_ids: list[int],
+        sampling: Sampling,
+        max_tokens: int,
+        seeds: list[int],
+        stop: list[int | str],
+        adapter: Adapter | None,
+    ) -> list[Reply]:
+        """One for each seed, under this adapter. A reply ends with the first of these ids or texts, and includes it."""
+        texts = [text for text in stop if isinstance(text, str)]
+        ending = {"stop_token_ids": [token for token in stop if isinstance(token, int)], "stop": texts}
+        ending_by_text = {"detokenize": bool(texts), "skip_special_tokens": False}
+        usual = (self._settings.sampling_arguments(sampling, max_tokens, seed, False) for seed in seeds)
+        replies = (self._generate(prompt_ids, arguments | ending | ending_by_text, adapter) for arguments in usual)
+        return await asyncio.gather(*replies)
+
+    async def _generate(self, prompt_ids: list[int], arguments: dict[str, Any], adapter: Adapter | None) -> Reply:
         from vllm import SamplingParams, TokensPrompt
         from vllm.sampling_params import RequestOutputKind
 
-        arguments = self._settings.sampling_arguments(sampling, max_tokens, seed, ignore_stop)
         parameters = SamplingParams(**arguments, output_kind=RequestOutputKind.FINAL_ONLY)
-        prompt, adapter = TokensPrompt(prompt_token_ids=prompt_ids), self._adapter
+        prompt = TokensPrompt(prompt_token_ids=prompt_ids)
         self._requests += 1
         self._adapters_in_use[adapter] += 1
         try:
@@ -137,7 +157,7 @@ class Engine:
             self._requests -= 1
             self._adapters_in_use -= Counter([adapter])
         reply = _reply(outputs[-1].outputs[0], self._settings.records_kept_sets)
-        return replace(reply, versions=[adapter.version] * len(reply.versions)) if adapter else reply, self._requests
+        return replace(reply, versions=[adapter.version] * len(reply.versions)) if adapter else reply
 
     async def load_adapter(self, folder: Path, version: int) -> list[list[str]]:
         """Returns the digests of what each tensor-parallel process would apply."""

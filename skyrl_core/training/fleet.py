@@ -50,6 +50,9 @@ class EngineActor(Engine):
 
 
 class Fleet(Actors):
+    rank_actor: type = RankActor
+    plays_episodes = True
+
     def __init__(self, config: Config, model: ModelSource, layout: Layout, run_dir: Path) -> None:
         super().__init__(layout, run_dir / "logs")
         self._config, self._model, self._run_dir = config, model, run_dir
@@ -122,7 +125,7 @@ class Fleet(Actors):
         for rank, place in enumerate(places):
             options = {"scheduling_strategy": place, "num_gpus": gpus}
             arguments = (config, self._model, layout, rank)
-            self.ranks.append(self.spawn(RankActor, f"learner-{rank}", per_node, arguments, options))
+            self.ranks.append(self.spawn(self.rank_actor, f"learner-{rank}", per_node, arguments, options))
         if layout.shares_gpus:
             self._engine_places = places[:: layout.engine_size]  # Ray gives these GPUs to the ranks, which pass them on
         elif generator.run_engines_locally:
@@ -132,7 +135,7 @@ class Fleet(Actors):
             (self._reward_place,) = await self._reserve([_bundle(1)], "PACK")
         self.reward_models.spawn(int(bool(self._model.reward_folder)))
         self.engines.spawn(generator.num_inference_engines)
-        self.workers.spawn(config.rollout_workers)
+        self.workers.spawn(config.rollout_workers * self.plays_episodes)
 
     async def _reserve(self, bundles: list[dict[str, float]], strategy: str) -> list[Any]:
         group = ray.util.placement_group(bundles, strategy)

@@ -1,0 +1,31 @@
+"""Serves the Tinker API, so that its official SDK trains LoRA adapters on our learner and engines.
+
+usage: python -m entrypoints.serve [--cfg] [OVERRIDE ...]
+
+With no recipe, it takes +recipe=tinker. It listens at server.host and server.port until a signal comes. Any address
+but loopback needs SKYRL_CORE_API_KEYS=NAME=tml-KEY,... See docs/tinker.md.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from entrypoints._command import as_program, run_command
+
+if TYPE_CHECKING:
+    from skyrl_core.config.schema import Config
+
+
+def _serve(config: "Config") -> str:
+    from skyrl_core.tinker.job import serve
+
+    return serve(config)
+
+
+def main(arguments: Sequence[str]) -> int:
+    from skyrl_core.tinker.settings import with_default_recipe
+
+    return run_command(__doc__, with_default_recipe(arguments), _serve)
+
+
+if __name__ == "__main__":
+    as_program(main)

@@ -1,0 +1,156 @@
+"""The bodies of requests, in both dialects. A field that is not known here is refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+
+from skyrl_core.tinker.errors import RequestError
+
+Counter = Annotated[int, Field(ge=0, lt=2**63)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Lifetime = Annotated[int, Field(gt=0, le=10 * 366 * 86400)]
+_Text = Annotated[str, Field(max_length=4096)]
+Metadata = Annotated[dict[_Text, _Text], Field(max_length=64)]
+# The limits are vLLM's.
+_StopTexts = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=4)]
+_StopIds = Annotated[list[NonNegativeInt], Field(max_length=100)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    type: str = ""
+
+
+class Turn(Body):
+    """What every request of a training client has."""
+
+    model_id: str
+    seq_id: Annotated[Counter, Field(ge=1)]
+
+
+class Creation(Body):
+    session_id: str
+    model_seq_id: Counter
+    user_metadata: Metadata | None = None
+    optimizer_config: dict[Literal["type"], Literal["adamw"]] | None = None
+
+
+class LoraConfig(Body):
+    rank: PositiveInt
+    seed: Seed | None = None
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = True
+
+
+class CreateModel(Creation):
+    base_model: str
+    lora_config: LoraConfig
+
+
+class CreateFromState(Creation):
+    path: str
+    optimizer: bool
+    base_model: str | None = None
+
+
+class LoadState(Turn):
+    """The older dialect's, into a model that exists."""
+
+    path: str
+    optimizer: bool
+
+
+class AdamParams(Body):
+    learning_rate: NonNegativeFloat = 1e-4
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    eps: Annotated[float, Field(ge=1e-30)] = 1e-12  # at 0, a zero gradient would make a weight NaN
+    weight_decay: NonNegativeFloat = 0.0
+    grad_clip_norm: NonNegativeFloat = 0.0
+
+
+class OptimStep(Turn):
+    adam_params: AdamParams
+
+
+class _Save(Turn):
+    ttl_seconds: Lifetime | None = None
+    user_metadata: Metadata | None = None
+
+
+class SaveState(_Save):
+    path: str
+    overwrite: bool = False
+
+
+class SaveForSampler(_Save):
+    path: str | None = None
+    sampling_session_seq_id: Counter | None = None
+    kind: Literal["snapshot", "inflight"] = "snapshot"
+
+
+class CreateSampler(Body):
+    session_id: str
+    sampling_session_seq_id: Counter
+    base_model: str | None = None
+    model_path: str | None = None
+
+
+class TextChunk(Body):
+    type: Literal["encoded_text"] = "encoded_text"
+    tokens: list[int]
+
+
+class ModelInput(Body):
+    chunks: list[TextChunk]
+
+    @property
+    def tokens(self) -> list[int]:
+        return [token for chunk in self.chunks for token in chunk.tokens]
+
+
+class SamplingParams(Body):
+    max_tokens: PositiveInt | None = None
+    seed: int | None = None
+    stop: _StopIds | _StopTexts | Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = -1
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
+class SampleRequest(Body):
+    sampling_session_id: str
+    seq_id: Counter
+    prompt: ModelInput
+    sampling_params: SamplingParams
+    num_samples: PositiveInt = 1
+    prompt_logprobs: bool | None = None
+    prompt_logprobs_last_n: PositiveInt | None = None
+
+
+# The SDK sends these even when they ask for nothing.
+_NOT_SUPPORTED = {
+    "topk_prompt_logprobs",
+    "topk_sample_logprobs",
+    "target_prompt_logprobs",
+    "prompt_alt_tokens_k",
+    "record_stability_info",
+    "optimizer_params",
+}
+
+
+def parse[T: BaseModel](kind: type[T], body: dict[str, Any], *, partly: bool = False) -> T:
+    """`partly` reads only the fields of `kind`."""
+    given = {name: value for name, value in body.items() if value or name not in _NOT_SUPPORTED}
+    try:
+        return kind.model_validate(given, extra="ignore" if partly else None)
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, each['loc']))[:200]}: "
+            + ("not supported" if each["type"] == "extra_forbidden" else each["msg"])
+            for each in error.errors(include_input=False)[:3]
+        ]
+        raise RequestError("; ".join(problems)) from None

@@ -1,0 +1,202 @@
+"""The HTTP side of the Tinker API."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from skyrl_core.tinker import catalogue, wire
+from skyrl_core.tinker.access import Access
+from skyrl_core.tinker.errors import RequestError
+from skyrl_core.tinker.service import Json, Service
+from skyrl_core.tinker.sessions import Model
+from skyrl_core.tinker.turns import Failure
+
+# The SDK gives up after 45 s, and asks again at once when it is told to.
+_HOLD_SEC = 20
+# It would send a batch's first chunk last, which a full queue could make wait for ever.
+_CLIENT_CONFIG = {"parallel_fwdbwd_chunks": False}
+
+
+@dataclass(frozen=True)
+class _Call:
+    tenant: str
+    request: Request
+    content: bytes
+
+    @property
+    def body(self) -> Json:
+        try:
+            if isinstance(body := json.loads(self.content), dict):
+                return body
+        except (ValueError, RecursionError):
+            pass
+        raise RequestError("The body is not a JSON object")
+
+    def text(self, name: str) -> str:
+        """From the path, or else from the body."""
+        if not isinstance(value := self.request.path_params.get(name) or self.body.get(name), str):
+            raise RequestError(f"{name} is missing")
+        return value
+
+
+class Routes:
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service, self._access = service, access
+        self.app = FastAPI(openapi_url=None)
+        self.app.add_api_route("/api/v1/healthz", lambda: {"status": "ok"})
+        for route, handler in self._handlers().items():
+            method, path = route.split()
+            self.app.add_route(f"/api/v1/{path}", self._endpoint(handler), [method])
+        self.app.add_route("/{path:path}", self._endpoint(self._refuse), ["GET", "POST", "PUT", "PATCH", "DELETE"])
+
+    def _handlers(self) -> dict[str, Callable[[_Call], Any]]:
+        service, run = self._service, "training_runs/{run_id}"
+        return {
+            "POST client/config": lambda _: _CLIENT_CONFIG,
+            "POST client/dynamic_config": lambda _: {},
+            "POST telemetry": lambda _: {"status": "accepted"},  # and dropped
+            "GET get_server_capabilities": self._capabilities,
+            "POST create_session": lambda call: {"session_id": service.sessions.open(call.tenant).id},
+            "POST session_heartbeat": self._heartbeat,
+            "POST sessions/{session_id}/finish": self._finish,
+            "POST retrieve_future": self._retrieve,
+            "POST create_model": lambda call: service.create_model(call.tenant, call.body),
+            "POST get_info": self._info,
+            "POST forward": self._forward,
+            "POST forward_backward": self._forward_backward,
+            "POST optim_step": partial(self._in_turn, service.optim_step),
+            "POST save_weights": partial(self._in_turn, service.save_state),
+            "POST save_weights_for_sampler": partial(self._in_turn, service.save_for_sampler),
+            "POST save_weights_external": partial(self._in_turn, self._refuse_external),
+            "POST load_weights": self._load_weights,
+            "POST create_sampling_session": lambda call: service.create_sampler(call.tenant, call.body),
+            "GET samplers/{sampler_id}": self._sampler,
+            "POST asample": lambda call: service.sample(call.tenant, call.body),
+            "POST weights_info": self._weights_info,
+            "GET checkpoints": self._all_checkpoints,
+            "GET training_runs": self._runs,
+            f"GET {run}": lambda call: catalogue.describe_run(service, call.tenant, call.text("run_id")),
+            f"GET {run}/checkpoints": self._checkpoints,
+            f"DELETE {run}/checkpoints/{{kind}}/{{name}}": self._delete,
+        }
+
+    def _endpoint(self, handler: Callable[[_Call], Any]) -> Callable[[Request], Any]:
+        async def respond(request: Request) -> Response:
+            try:
+                tenant = self._access.tenant(request.headers.get("x-api-key"), request.url.hostname or "")
+                answer = handler(_Call(tenant, request, await self._read(request)))
+                answer = await answer if inspect.isawaitable(answer) else answer
+            except RequestError as error:
+                return JSONResponse({"detail": _printable(str(error))}, error.status)
+            if answer is None:
+                return Response(status_code=204)
+            return answer if isinstance(answer, Response) else JSONResponse(answer)
+
+        return respond
+
+    async def _read(self, request: Request) -> bytes:
+        content, most = bytearray(), self._service.settings.max_request_bytes
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > most:
+                raise RequestError(f"The body exceeds server.max_request_bytes={most}", 413)
+        return bytes(content)
+
+    def _refuse(self, call: _Call) -> None:
+        raise RequestError(f"This server does not support {call.request.method} {call.request.url.path[:200]}", 404)
+
+    async def _refuse_external(self, body: Json, model: Model) -> None:
+        raise RequestError(
+            "save_weights_external is not supported. Checkpoints are PEFT adapters on the server's disk."
+        )
+
+    def _capabilities(self, _: _Call) -> Json:
+        model = {"model_name": self._service.base_model, "max_context_length": self._service.limits.context_window}
+        return {"supported_models": [model | {"trainable": True, "sampleable": True}]}
+
+    def _heartbeat(self, call: _Call) -> Json:
+        self._service.sessions.find(call.tenant, call.text("session_id"))
+        return {}
+
+    def _finish(self, call: _Call) -> None:
+        for session in self._service.sessions.of(call.tenant):  # one that has ended is no mistake
+            if session.id == call.text("session_id"):
+                self._service.sessions.close(session)
+
+    async def _retrieve(self, call: _Call) -> Json | Response:
+        """A failure has status 200: on any 5xx the SDK would ask again, without end."""
+        if not (future := self._service.futures.find(call.tenant, call.text("request_id"))):
+            raise RequestError("You have no such request, or its result has expired", 410)
+        if not (await asyncio.wait([future], timeout=_HOLD_SEC))[0]:
+            return JSONResponse({"queue_state": "active"}, 408)
+        result = future.result()
+        if isinstance(result, Failure):
+            return asdict(result) | {"error": _printable(result.error)}
+        if not isinstance(result, wire.Scored | wire.Sampled):
+            return result
+        if wire.PROTOBUF in call.request.headers.get("accept", ""):
+            return Response(result.as_protobuf(), media_type=wire.PROTOBUF)
+        return result.as_json()
+
+    def _info(self, call: _Call) -> Json:
+        run = self._service.sessions.model(call.tenant, call.text("model_id")).run
+        names = {"model_name": run.base_model, "tokenizer_id": run.base_model}
+        return {"model_id": run.id, "model_name": run.base_model, "model_data": names} | catalogue.describe_weights(run)
+
+    def _in_turn(self, work: Callable[[Json, Model], Any], call: _Call) -> Json:
+        return self._service.in_turn(call.tenant, body := call.body, partial(work, body))
+
+    def _forward(self, call: _Call) -> Json:
+        body = call.body
+        body |= {"forward_backward_input": body.pop("forward_input", None), "forward_only": True}
+        return self._service.in_turn(call.tenant, body, partial(self._service.forward_backward, lambda: body))
+
+    def _forward_backward(self, call: _Call) -> Json:
+        if wire.PROTOBUF in call.request.headers.get("content-type", ""):
+            message = wire.read_protobuf(call.content)
+            body: Json = {"model_id": message.model_id, "seq_id": message.seq_id}
+            read: Callable[[], Json] = partial(wire.as_json_request, message)
+        else:
+            body, read = call.body, lambda: body
+        return self._service.in_turn(call.tenant, body, partial(self._service.forward_backward, read))
+
+    def _load_weights(self, call: _Call) -> Json:
+        if "model_id" in call.body:
+            return self._in_turn(self._service.load_state, call)
+        return self._service.create_model(call.tenant, call.body)
+
+    def _sampler(self, call: _Call) -> Json:
+        path = self._service.sessions.sampler(call.tenant, call.text("sampler_id")).path
+        return {"sampler_id": call.text("sampler_id"), "base_model": self._service.base_model, "model_path": path}
+
+    def _weights_info(self, call: _Call) -> Json:
+        return catalogue.describe_weights(self._service.checkpoints.find(call.tenant, call.text("tinker_path")).run)
+
+    def _runs(self, call: _Call) -> Json:
+        runs = list(catalogue.describe_runs(self._service, call.tenant).values())
+        return catalogue.page("training_runs", runs, call.request.query_params)
+
+    def _all_checkpoints(self, call: _Call) -> Json:
+        saved = list(map(catalogue.describe_checkpoint, self._service.checkpoints.of(call.tenant)))
+        return catalogue.page("checkpoints", saved, call.request.query_params)
+
+    def _checkpoints(self, call: _Call) -> Json:
+        run_id = catalogue.describe_run(self._service, call.tenant, call.text("run_id"))["training_run_id"]
+        saved = [each for each in self._service.checkpoints.of(call.tenant) if each.run.id == run_id]
+        return {"checkpoints": list(map(catalogue.describe_checkpoint, saved))}
+
+    async def _delete(self, call: _Call) -> None:
+        path = "tinker://{run_id}/{kind}/{name}".format(**call.request.path_params)
+        await self._service.checkpoints.delete(call.tenant, path)
+
+
+def _printable(message: str) -> str:
+    """It may quote a client, whose JSON can hold half a surrogate pair."""
+    return message.encode(errors="replace").decode()

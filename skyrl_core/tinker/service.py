@@ -1,0 +1,227 @@
+"""What the calls of training and sampling clients do. A call that takes time returns the id of a future."""
+
+import asyncio
+import logging
+import math
+import random
+import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from skyrl_core.config.schema import Config
+from skyrl_core.learner.lora import LoraSettings
+from skyrl_core.learner.tenants import OPTIMIZER_FILE, AdamStep
+from skyrl_core.tinker import requests
+from skyrl_core.tinker.backend import Backend, Snapshot
+from skyrl_core.tinker.checkpoints import Checkpoints, Kind, Run
+from skyrl_core.tinker.datums import ForwardBackward, Limits, checked
+from skyrl_core.tinker.errors import RequestError
+from skyrl_core.tinker.requests import parse
+from skyrl_core.tinker.sessions import Model, Sampler, Session, Sessions
+from skyrl_core.tinker.turns import Futures, Line
+from skyrl_core.tinker.wire import Sampled, Scored
+from skyrl_core.training.model_source import ModelSource
+from skyrl_core.trajectory import Sampling
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+PARTS = ("attn", "mlp", "unembed")
+
+
+class Service:
+    def __init__(
+        self,
+        config: Config,
+        model: ModelSource,
+        backend: Backend,
+        checkpoints: Checkpoints,
+        vocabulary: int,
+        layers: dict[str, list[str]],
+    ) -> None:
+        """`layers` has the last names of the layers that can be adapted, by part."""
+        self.settings, self._lora = config.server, config.trainer.policy.model.lora
+        self.base_model = self.settings.model_name or str(config.trainer.policy.model.path)
+        self.limits = Limits(vocabulary, model.context_window, self.settings.max_request_bytes)
+        self.sessions, self.futures, self.checkpoints = Sessions(self.settings), Futures(), checkpoints
+        self._backend, self._layers = backend, layers
+        self._fingerprint, self._end_ids = model.fingerprint(), model.stop_token_ids
+        self._slots: dict[str, asyncio.Task[Any]] = {}  # each model's task
+        self._unfinished: Counter[str] = Counter()  # each tenant's sampled sequences
+
+    def create_model(self, tenant: str, body: Json) -> Json:
+        """Anew, or from a checkpoint. The SDK works the model's id out by itself, so it must have this form."""
+        named = parse(requests.Creation, body, partly=True)
+        session = self.sessions.find(tenant, named.session_id)
+        model_id = f"{session.id}:train:{named.model_seq_id}"
+        if model_id not in session.used_model_ids:
+            session.used_model_ids.add(model_id)
+            self.futures.start(tenant, f"{model_id}:0", partial(self._create, session, model_id, body))
+        return {"request_id": f"{model_id}:0", "model_id": model_id}
+
+    async def _create(self, session: Session, model_id: str, body: Json) -> Json:
+        request = parse(requests.CreateFromState, body) if "path" in body else parse(requests.CreateModel, body)
+        self._check_base_model(request.base_model)
+        if len(self._slots) >= (most := self.settings.max_models):
+            raise RequestError(f"The server is full: all of its server.max_models={most} training clients are in use")
+        self._slots[model_id] = asyncio.current_task()  # type: ignore[assignment]
+        try:
+            if isinstance(request, requests.CreateFromState):
+                lora, parts = await self._restore(session.tenant, model_id, request.path, request.optimizer)
+            else:
+                lora, parts = self._new_adapter(request.lora_config)
+                await self._backend.learner("create", model_id, lora)
+        except BaseException:
+            del self._slots[model_id]
+            raise
+        base = {"base_model": self.base_model, "base_fingerprint": self._fingerprint}
+        run = Run(
+            id=model_id, tenant=session.tenant, lora=lora, parts=parts, user_metadata=request.user_metadata, **base
+        )
+        model = Model(run, Line(self.settings.max_queued_requests, self.settings.session_timeout_sec))
+        session.models[model_id], self._slots[model_id] = model, asyncio.create_task(self._serve(model))
+        if session not in self.sessions.of(session.tenant):  # it has ended meanwhile
+            model.line.close()
+        logger.info("%s trains %s, at rank %d", session.tenant, model_id, lora.rank)
+        return {"model_id": model_id}
+
+    async def _serve(self, model: Model) -> None:
+        await model.line.run()
+        del self._slots[model.run.id]
+        await self._backend.learner("drop", model.run.id)  # before any successor's creation, since the lock is fair
+
+    def _new_adapter(self, asked: requests.LoraConfig) -> tuple[LoraSettings, list[str]]:
+        if not (parts := [part for part in PARTS if getattr(asked, f"train_{part}")]):
+            raise RequestError("One of train_attn, train_mlp and train_unembed must be true")
+        if lacking := [part for part in parts if part not in self._layers]:
+            raise RequestError(f"This server adapts no {lacking[0]} layer. Pass train_{lacking[0]}=False.")
+        targets = tuple(sorted({name for part in parts for name in self._layers[part]}))
+        seed = secrets.randbits(63) if asked.seed is None else asked.seed
+        self._check_adapter(lora := LoraSettings(asked.rank, self._lora.alpha, targets, seed, self.base_model))
+        return lora, parts
+
+    def _check_adapter(self, lora: LoraSettings) -> None:
+        if lora.rank > self._lora.rank:
+            raise RequestError(f"The rank is {lora.rank}, and this server's largest is {self._lora.rank}")
+        if lacking := set(lora.targets).difference(*self._layers.values()):
+            raise RequestError(f"This server does not adapt {', '.join(sorted(lacking))}")
+
+    def _check_base_model(self, name: str | None) -> None:
+        if name not in (None, self.base_model):
+            raise RequestError(f"This server has {self.base_model}, and not {str(name)[:200]}")
+
+    async def _open(self, tenant: str, path: str, with_optimizer: bool = False) -> tuple[Snapshot, Run]:
+        snapshot, without = self._backend.new_snapshot(), None if with_optimizer else OPTIMIZER_FILE
+        checkpoint = await self.checkpoints.copy_out(tenant, path, snapshot.folder, without)
+        if checkpoint.run.base_fingerprint != self._fingerprint:
+            raise RequestError(f"{path} was trained on other base weights ({checkpoint.run.base_model})")
+        if with_optimizer and checkpoint.kind != "weights":
+            raise RequestError(f"{path} has no optimiser state: only save_state keeps that")
+        self._check_adapter(checkpoint.run.lora)
+        snapshot.lora = checkpoint.run.lora
+        return snapshot, checkpoint.run
+
+    async def _restore(self, tenant: str, key: str, path: str, with_optimizer: bool) -> tuple[LoraSettings, list[str]]:
+        snapshot, run = await self._open(tenant, path, with_optimizer)
+        await self._backend.learner("restore", key, run.lora, snapshot.folder, with_optimizer)
+        return run.lora, run.parts
+
+    def in_turn(self, tenant: str, body: Json, work: Callable[[Model], Awaitable[Any]]) -> Json:
+        """All else in a request is read when its turn has come, so that even a malformed one uses up its number."""
+        turn = parse(requests.Turn, body, partly=True)
+        model, request_id = self.sessions.model(tenant, turn.model_id), f"{turn.model_id}:{turn.seq_id}"
+        if not self.futures.find(tenant, request_id):
+            self.futures.add(tenant, request_id, model.line.join(turn.seq_id, partial(work, model)))
+        return {"request_id": request_id, "model_id": turn.model_id}
+
+    async def forward_backward(self, read: Callable[[], Json], model: Model) -> Scored:
+        request = await asyncio.to_thread(lambda: parse(ForwardBackward, read()))
+        datums, loss = await asyncio.to_thread(checked, request, self.limits)
+        return Scored(*await self._backend.run(model.run.id, datums, loss, not request.forward_only))
+
+    async def optim_step(self, body: Json, model: Model) -> Json:
+        step = AdamStep(**parse(requests.OptimStep, body).adam_params.model_dump(exclude={"type"}))
+        if not math.isfinite(norm := await self._backend.learner("optimize", model.run.id, step)):
+            raise RequestError("The gradient's norm is not finite, so it was dropped and the weights are as they were")
+        return {"metrics": {"grad_norm": norm}}
+
+    async def load_state(self, body: Json, model: Model) -> Json:
+        request, run = parse(requests.LoadState, body), model.run
+        lora, parts = await self._restore(run.tenant, run.id, request.path, request.optimizer)
+        model.run = run.model_copy(update={"lora": lora, "parts": parts})
+        return {"path": request.path}
+
+    async def save_state(self, body: Json, model: Model) -> Json:
+        request = parse(requests.SaveState, body)
+        return await self._save(model.run, "weights", request, request.overwrite)
+
+    async def save_for_sampler(self, body: Json, model: Model) -> Json:
+        request, run = parse(requests.SaveForSampler, body), model.run
+        if (request.path is None) == (request.sampling_session_seq_id is None):
+            raise RequestError("Give either path or sampling_session_seq_id")
+        if request.sampling_session_seq_id is None:
+            return await self._save(run, "sampler_weights", request, overwrite=True)  # this call has no flag for it
+        snapshot = self._backend.new_snapshot()
+        await self._backend.learner("save", run.id, snapshot.folder, False)
+        snapshot.lora, sampler = run.lora, model.inflight if request.kind == "inflight" else Sampler(None)
+        sampler.snapshot, session = snapshot, self.sessions.find(run.tenant, run.id)
+        return {"sampling_session_id": self.sessions.add_sampler(session, request.sampling_session_seq_id, sampler)}
+
+    async def _save(
+        self, run: Run, kind: Kind, request: requests.SaveState | requests.SaveForSampler, overwrite: bool
+    ) -> Json:
+        path = await self.checkpoints.save(
+            run,
+            kind,
+            str(request.path),
+            lambda folder: self._backend.learner("save", run.id, folder, kind == "weights"),
+            overwrite=overwrite,
+            ttl_sec=request.ttl_seconds,
+            user_metadata=request.user_metadata,
+        )
+        return {"path": path}
+
+    async def create_sampler(self, tenant: str, body: Json) -> Json:
+        request = parse(requests.CreateSampler, body)
+        session = self.sessions.find(tenant, request.session_id)
+        self._check_base_model(request.base_model)
+        snapshot = None if request.model_path is None else (await self._open(tenant, request.model_path))[0]
+        sampler = Sampler(snapshot, request.model_path)
+        return {"sampling_session_id": self.sessions.add_sampler(session, request.sampling_session_seq_id, sampler)}
+
+    def sample(self, tenant: str, body: Json) -> Json:
+        request, most = parse(requests.SampleRequest, body), self.settings.max_queued_samples
+        sampler, count = self.sessions.sampler(tenant, request.sampling_session_id), request.num_samples
+        request_id = f"{request.sampling_session_id}:{request.seq_id}"
+        if count > most:
+            raise RequestError(f"num_samples={count} exceeds server.max_queued_samples={most}")
+        if not self.futures.find(tenant, request_id):
+            if self._unfinished[tenant] + count > most:
+                raise RequestError(f"The queue is full: server.max_queued_samples={most}", 429)
+            self._unfinished[tenant] += count
+            future = self.futures.start(tenant, request_id, partial(self._sample, sampler.snapshot, request))
+            future.add_done_callback(lambda _: self._unfinished.subtract({tenant: count}))
+        return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)]}
+
+    async def _sample(self, snapshot: Snapshot | None, request: requests.SampleRequest) -> Sampled:
+        given, prompt, limits = request.sampling_params, request.prompt.tokens, self.limits
+        limits.check_input("The prompt", prompt)
+        room = limits.context_window - len(prompt)
+        if (max_tokens := given.max_tokens or max(room, 1)) > room:
+            raise RequestError(
+                f"The prompt's {len(prompt)} tokens and max_tokens={max_tokens} exceed the context window of "
+                f"{limits.context_window}"
+            )
+        asked = [given.stop] if isinstance(given.stop, str) else given.stop
+        limits.check_ids("stop", [token for token in asked or [] if isinstance(token, int)])
+        stop: list[int | str] = [] if asked == [] else [*(asked or []), *self._end_ids]
+        draw = random.Random(None if given.seed is None else str(given.seed))  # as numbers, 1 and -1 are one seed
+        seeds = [draw.getrandbits(62) for _ in range(request.num_samples)]
+        sampling = Sampling(given.temperature, given.top_p, given.top_k if given.top_k < limits.vocabulary else -1)
+        replies = await self._backend.sample(snapshot, prompt, sampling, max_tokens, seeds, stop)
+        if not request.prompt_logprobs:
+            return Sampled(replies, None)
+        scored = (await self._backend.prompt_logprobs(snapshot, prompt))[-(request.prompt_logprobs_last_n or 0) :]
+        return Sampled(replies, [math.nan] * (len(prompt) - len(scored)) + scored)

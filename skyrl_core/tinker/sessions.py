@@ -1,0 +1,104 @@
+"""Sessions, and what each holds. Another tenant's is answered like one that does not exist."""
+
+import logging
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from skyrl_core.config.server import Server
+from skyrl_core.tinker.backend import Snapshot
+from skyrl_core.tinker.checkpoints import Run
+from skyrl_core.tinker.errors import RequestError
+from skyrl_core.tinker.turns import Line
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Sampler:
+    snapshot: Snapshot | None
+    """None for the base model."""
+    path: str | None = None
+
+
+@dataclass
+class Model:
+    run: Run
+    line: Line
+    inflight: Sampler = field(default_factory=lambda: Sampler(None))
+    """What all its inflight sampling clients share."""
+    last_request: float = field(default_factory=time.time)
+
+
+@dataclass
+class Session:
+    id: str
+    tenant: str
+    heard: float = field(default_factory=time.monotonic)
+    models: dict[str, Model] = field(default_factory=dict)
+    samplers: dict[str, Sampler] = field(default_factory=dict)
+    """The one that was used last comes last."""
+    used_model_ids: set[str] = field(default_factory=set)
+
+    def sampler_id(self, number: int) -> str:
+        return f"{self.id}:sample:{number}"
+
+
+class Sessions:
+    def __init__(self, settings: Server) -> None:
+        self._settings = settings
+        self._open: dict[str, Session] = {}
+
+    def of(self, tenant: str) -> list[Session]:
+        return [session for session in self._open.values() if session.tenant == tenant]
+
+    def open(self, tenant: str) -> Session:
+        if len(self.of(tenant)) >= (most := self._settings.max_sessions):
+            raise RequestError(f"The server is full: you have server.max_sessions={most} sessions. Close one.")
+        session = Session(uuid.uuid4().hex, tenant)
+        self._open[session.id] = session
+        return session
+
+    def find(self, tenant: str, any_id: str) -> Session:
+        """By its id, or by that of a model or a sampler in it. This is a sign of life."""
+        session = self._open.get(any_id.partition(":")[0])
+        if not session or session.tenant != tenant:
+            raise RequestError(
+                f"You have no session for {any_id[:100]}. One ends when it is closed, when the server restarts, or "
+                f"after server.session_timeout_sec={self._settings.session_timeout_sec:g} without a heartbeat.",
+                410,
+            )
+        session.heard = time.monotonic()
+        return session
+
+    def model(self, tenant: str, model_id: str) -> Model:
+        if not (model := self.find(tenant, model_id).models.get(model_id)):
+            raise RequestError(f"You have no model {model_id[:100]}", 404)
+        model.last_request = time.time()
+        return model
+
+    def sampler(self, tenant: str, sampler_id: str) -> Sampler:
+        samplers = self.find(tenant, sampler_id).samplers
+        if sampler_id not in samplers:
+            kept = f"server.max_samplers={self._settings.max_samplers}"
+            raise RequestError(f"You have no sampler {sampler_id[:100]}. A session keeps its last {kept}.", 404)
+        samplers[sampler_id] = samplers.pop(sampler_id)
+        return samplers[sampler_id]
+
+    def add_sampler(self, session: Session, number: int, sampler: Sampler) -> str:
+        session.samplers.setdefault(session.sampler_id(number), sampler)
+        if len(session.samplers) > self._settings.max_samplers:
+            del session.samplers[next(iter(session.samplers))]
+        return session.sampler_id(number)
+
+    def close(self, session: Session) -> None:
+        del self._open[session.id]
+        session.samplers.clear()
+        for model in session.models.values():
+            model.line.close()
+
+    def expire(self) -> None:
+        for session in list(self._open.values()):
+            if time.monotonic() - session.heard > self._settings.session_timeout_sec:
+                logger.info("Session %s of %s has expired", session.id, session.tenant)
+                self.close(session)

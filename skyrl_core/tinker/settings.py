@@ -1,0 +1,67 @@
+"""What a server makes of the usual config. Nothing heavy is imported here."""
+
+from collections.abc import Sequence
+
+from skyrl_core.config.base import is_under, leaves
+from skyrl_core.config.load import change_config
+from skyrl_core.config.notices import idle_keys
+from skyrl_core.config.schema import Config
+from skyrl_core.config.support import ENGINE, under
+from skyrl_core.errors import UserError
+
+DEFAULT_RUN_NAME = "tinker"
+_TEMPLATE = f"{ENGINE}.custom_chat_template_chat_completion_path"
+_ACTING = [
+    "experiments_dir",
+    "server",
+    *under("trainer", "placement rope_scaling run_name ckpt_path log_level max_restarts gradient_checkpointing"),
+    *under("trainer", "micro_train_batch_size_per_gpu max_micro_batch_tokens share_prefixes use_sample_packing"),
+    *under("trainer", "chunked_logits logits_chunk_bytes"),
+    *under("trainer.policy", "model.path fsdp_config sequence_parallel_size"),
+    *under("trainer.policy.model.lora", "rank alpha target_modules"),
+    *under("trainer.timeouts", "startup_sec learner_sec rollout_sec ping_sec"),
+    *under("generator", "model_dtype num_inference_engines inference_engine_tensor_parallel_size engine_init_kwargs"),
+    *under("generator", "gpu_memory_utilization max_num_seqs max_num_batched_tokens enable_prefix_caching"),
+    *under("generator", "enable_chunked_prefill enforce_eager enable_ray_prometheus_stats"),
+]
+_WHOLE_CONFIGS = {"recipe", "rl_config", "resolved_config", "terminal_bench_config"}
+
+
+def with_default_recipe(arguments: Sequence[str]) -> list[str]:
+    """Where training would take the quickstart."""
+    given = {argument.lstrip("+").partition("=")[0] for argument in arguments}
+    return list(arguments) if given & _WHOLE_CONFIGS else ["+recipe=tinker", *arguments]
+
+
+def _acts(key: str) -> bool:
+    return key != _TEMPLATE and any(is_under(key, prefix) for prefix in _ACTING)
+
+
+def serving_config(config: Config) -> Config:
+    """Whatever only a training run reads is put back, so that it cannot change what a client asks for."""
+    if not config.uses_lora:
+        raise UserError("A server needs trainer.policy.model.lora.rank: the largest rank that a client may ask for")
+    values = Config().model_dump()
+    for key, value in leaves(config).items():
+        if _acts(key):
+            *sections, name = key.split(".")
+            section = values
+            for part in sections:
+                section = section[part]
+            section[name] = value
+    values["trainer"]["run_name"] = config.trainer.run_name or DEFAULT_RUN_NAME  # the same one after a restart
+    fixed = [
+        "trainer.algorithm.use_kl_loss=false",
+        "generator.num_rollout_workers=1",
+        f"{ENGINE}.enable_lora_embedding_modules={config.server.train_unembed}",
+        f"{_TEMPLATE}=chat_templates/qwen3_thinking_acc.jinja2",  # clients send ids, so a model needs none of its own
+    ]
+    return change_config(values, fixed)
+
+
+def server_notices(config: Config, *, on_cpu: bool = False) -> list[str]:
+    defaults, written = leaves(Config()), config._written_keys
+    changed = [key for key, value in leaves(config).items() if value != defaults.get(key) or key in written]
+    idle = {"clients bring their own data, losses and sampling": [key for key in changed if not _acts(key)]}
+    idle |= {reason: list(filter(_acts, keys)) for reason, keys in idle_keys(config, on_cpu=on_cpu).items()}
+    return [f"No effect ({reason}): {', '.join(keys)}" for reason, keys in idle.items() if keys]

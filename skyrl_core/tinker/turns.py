@@ -1,0 +1,102 @@
+"""Futures, and the order of a training client's requests: each `seq_id` runs once, after the one before it."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from skyrl_core.errors import RunError
+from skyrl_core.tinker.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+# The SDK repeats a request for up to five minutes.
+_KEEP_SEC = 600
+
+Work = Callable[[], Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str
+    category: str = "user"
+
+
+async def _outcome(work: Work) -> Any:
+    try:
+        return await work()
+    except RequestError as error:
+        return Failure(str(error))
+    except Exception as error:
+        expected = isinstance(error, RunError | OSError)
+        logger.error("A request failed: %s", error, exc_info=None if expected else error)
+        return Failure(str(error) if expected else f"{type(error).__name__}: {error}", "server")
+
+
+class Futures:
+    """Results by tenant and request id. An id follows from the request, so a repeated one finds its first result."""
+
+    def __init__(self) -> None:
+        self._futures: dict[tuple[str, str], asyncio.Future[Any]] = {}
+
+    def find(self, tenant: str, request_id: str) -> asyncio.Future[Any] | None:
+        return self._futures.get((tenant, request_id))
+
+    def add(self, tenant: str, request_id: str, future: asyncio.Future[Any]) -> None:
+        self._futures[key := (tenant, request_id)] = future
+        future.add_done_callback(lambda _: future.get_loop().call_later(_KEEP_SEC, self._futures.pop, key))
+
+    def start(self, tenant: str, request_id: str, work: Work) -> asyncio.Future[Any]:
+        self.add(tenant, request_id, task := asyncio.create_task(_outcome(work)))
+        return task
+
+
+class Line:
+    """A request that fails uses up its number like any other."""
+
+    def __init__(self, depth: int, patience_sec: float) -> None:
+        self._depth, self._patience_sec = depth, patience_sec
+        self._waiting: dict[int, tuple[Work, asyncio.Future[Any]]] = {}
+        self._next, self._closed, self._changed = 1, False, asyncio.Event()
+
+    def join(self, seq_id: int, work: Work) -> asyncio.Future[Any]:
+        if self._closed:
+            raise RequestError("This training client's session has ended", 404)
+        if seq_id < self._next or seq_id in self._waiting:
+            raise RequestError(f"seq_id {seq_id} is used up")
+        if len(self._waiting) >= self._depth and seq_id != self._next:  # the one that all wait for always gets in
+            raise RequestError(f"The queue is full: server.max_queued_requests={self._depth}", 429)
+        self._waiting[seq_id] = work, (future := asyncio.get_running_loop().create_future())
+        self._changed.set()
+        return future
+
+    def close(self) -> None:
+        """What is in line still runs."""
+        self._closed = True
+        self._changed.set()
+
+    def fail_waiting(self, reason: str) -> None:
+        for seq_id, (_, future) in self._waiting.items():
+            future.set_result(Failure(reason))
+            self._next = max(self._next, seq_id + 1)
+        self._waiting.clear()
+
+    async def run(self) -> None:
+        """Returns once it is closed and has nothing to run."""
+        while self._next in self._waiting or not self._closed:
+            if self._next in self._waiting:
+                await self._take_turn()
+                continue
+            self._changed.clear()
+            try:
+                await asyncio.wait_for(self._changed.wait(), self._patience_sec if self._waiting else None)
+            except TimeoutError:
+                if not self._changed.is_set():
+                    self.fail_waiting(f"seq_id {self._next} did not arrive within {self._patience_sec:g} s")
+        self.fail_waiting(f"The session ended before seq_id {self._next} arrived")
+
+    async def _take_turn(self) -> None:
+        work, future = self._waiting.pop(self._next)
+        self._next += 1
+        future.set_result(await _outcome(work))
