@@ -45,6 +45,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--time_limit", metavar="HH:MM:SS", help="of each link")
     add("--max_restarts", type=int, default=0, metavar="K", help="queue K further links, which resume the run")
     add("--skyrl_override", action="append", default=[], metavar="KEY=VALUE", help="a setting; may be repeated")
+    add("--serve", action="store_true", help="start the Tinker server, and not a training run")
     action = parser.add_mutually_exclusive_group().add_argument
     action("--dry_run", action="store_true", help="write the files, and fetch and submit nothing")
     action("--status", metavar="NAME", help="show a run's chain")
@@ -77,21 +78,26 @@ def _launch(options: argparse.Namespace) -> None:
     from skyrl_core.cluster.profile import load_profile
     from skyrl_core.config.base import user_path
     from skyrl_core.config.load import load_config
+    from skyrl_core.tinker.settings import server_notices, serving_config, with_default_recipe
+    from skyrl_core.training.layout import describe_layout
     from skyrl_core.training.report import config_report
 
     settings, profile_settings = _settings(options)
-    config = load_config(settings)
+    config = load_config(with_default_recipe(settings) if options.serve else settings)
     experiments = user_path(config.experiments_dir)
     if name := options.status or options.cancel:
         job = read_job((experiments / name).resolve() / "launch")
         scheduler = slurm if job.profile.scheduler == "slurm" else kubernetes
         return print(scheduler.status(job) if options.status else scheduler.cancel(job))
     profile = load_profile(options.cluster, profile_settings)
-    config.trainer.run_name = config.trainer.run_name or time.strftime("run-%Y%m%d-%H%M%S")
+    acting = serving_config(config) if options.serve else config
+    config.trainer.run_name = acting.trainer.run_name or time.strftime("run-%Y%m%d-%H%M%S")
     # A dry run must not change the files of a chain that is in the queue.
     folder = (experiments / config.trainer.run_name).resolve() / ("dry_run" if options.dry_run else "launch")
-    job = plan_job(config, profile, folder, options.num_nodes, options.max_restarts)
-    print(config_report(config), flush=True)
+    job = plan_job(acting, profile, folder, options.num_nodes, options.max_restarts, serves=options.serve)
+    if job.serves:
+        _check_access(job, config)
+    print("\n".join([*describe_layout(acting), *server_notices(config)]) if job.serves else config_report(config))
     print(f"Job: {job.nodes} node(s) x {job.gpus} GPU(s), in up to {job.links} link(s)", flush=True)
     if profile.scheduler == "kubernetes":
         kubernetes.launch(job, config, dry_run=options.dry_run)
@@ -101,6 +107,19 @@ def _launch(options: argparse.Namespace) -> None:
     if not options.dry_run and (folder / "job.json").exists():
         where = shlex.join([job.name, "--experiments_dir", str(experiments)])
         print(f"Follow it with: python -m entrypoints.launch --status {where}")
+
+
+def _check_access(job: "Job[Any]", config: "Config") -> None:
+    from skyrl_core.tinker.access import KEYS_VARIABLE, Access, is_loopback_host
+
+    if job.profile.scheduler == "slurm":
+        Access(config.server.host)  # the job inherits the keys
+    elif not config.server.port:
+        raise UserError("On Kubernetes, server.port cannot be 0")
+    elif not (is_loopback_host(config.server.host) or job.profile.secrets):
+        raise UserError(
+            f"server.host={config.server.host} needs API keys: a Secret in cluster.secrets with {KEYS_VARIABLE}"
+        )
 
 
 def _queue(job: "Job[Slurm]", config: "Config", dry_run: bool) -> None:
@@ -131,11 +150,16 @@ def _prepare(job: "Job[Any]", config: "Config") -> bool:
         if name.startswith(("HF_", "DAYTONA_", "XDG_CACHE_HOME")) and not name.endswith("_OFFLINE"):
             os.environ[name] = os.path.expandvars(value)
     from environments.terminal_bench.snapshots import build_snapshots
+    from skyrl_core.tinker.job import check_server
+    from skyrl_core.tinker.settings import serving_config
     from skyrl_core.tracking.run_folder import RunFolder
     from skyrl_core.training.job import load_tasks
     from skyrl_core.training.model_source import find_model
     from skyrl_core.training.resume import is_finished
 
+    if job.serves:
+        print(f"Model: {check_server(serving_config(config))[1].folder}", flush=True)
+        return True
     if job.trains and is_finished(RunFolder(config, resumes=not job.starts_anew)):
         print(f"The run in {job.folder.parent} is complete, so nothing is submitted")
         return False

@@ -40,7 +40,11 @@ class Job[P: (Slurm, Kubernetes)](BaseModel):
 
     @property
     def trains(self) -> bool:
-        return self.program != "entrypoints.check"
+        return self.program == "entrypoints.main"
+
+    @property
+    def serves(self) -> bool:
+        return self.program == "entrypoints.serve"
 
     def write(self, config: Config) -> dict[str, str]:
         """Returns the secrets, which the job must get as variables."""
@@ -60,7 +64,9 @@ def read_job(folder: Path) -> Job[Any]:
         raise UserError(f"{folder / 'job.json'} is damaged, or from a later release") from None
 
 
-def plan_job(config: Config, profile: Slurm | Kubernetes, folder: Path, nodes: int | None, restarts: int) -> Job[Any]:
+def plan_job(
+    config: Config, profile: Slurm | Kubernetes, folder: Path, nodes: int | None, restarts: int, *, serves: bool = False
+) -> Job[Any]:
     trainer, generator = config.trainer, config.generator
     nodes, gpus = _size(config, profile.gpus_per_node, nodes)
     checks = config.check.level != "config"
@@ -74,7 +80,7 @@ def plan_job(config: Config, profile: Slurm | Kubernetes, folder: Path, nodes: i
         nodes=nodes,
         gpus=gpus,
         links=1 if checks else restarts + 1,
-        program="entrypoints.check" if checks else "entrypoints.main",
+        program="entrypoints.serve" if serves else "entrypoints.check" if checks else "entrypoints.main",
         checkpoints=user_path(trainer.ckpt_path or folder.parent / "checkpoints"),
         starts_anew=trainer.resume_mode in ("none", None),
         loopback=nodes == 1 and local,

@@ -21,6 +21,7 @@ from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError, UserError
 from skyrl_core.files import write_atomically
 from skyrl_core.process import NO_PHONING_HOME
+from skyrl_core.training.layout import is_loopback
 from skyrl_core.training.ray_cluster import OBJECT_STORE_BYTES
 
 _LABEL = "skyrl-core/run"
@@ -41,7 +42,10 @@ def launch(job: Job[Kubernetes], config: Config, *, dry_run: bool) -> None:
     in_pods = _for_pods(job, config, files)
     reference = f"{repository}:{image.content_tag(files, profile.platform)}" if profile.build else repository
     text, secrets = dump_resolved(in_pods)
-    manifest = yaml.dump_all(_objects(job, reference, text, bool(secrets)), Dumper=_Dumper, sort_keys=False)
+    objects = _objects(job, reference, text, bool(secrets))
+    if job.serves and not is_loopback(config.server.host):  # on loopback, `kubectl port-forward` reaches it
+        objects.append(_service(job, config.server.port))
+    manifest = yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False)
     if not dry_run:
         _check_cluster(job, config, manifest)
         job.folder.mkdir(parents=True, exist_ok=True)  # it may fail, and nothing is removed yet
@@ -146,6 +150,12 @@ def _objects(job: Job[Kubernetes], reference: str, config_text: str, has_secrets
     ]
 
 
+def _service(job: Job[Kubernetes], port: int) -> dict[str, Any]:
+    """Within the cluster only. The driver, and so the server, runs in the head's pod."""
+    spec = {"selector": {_LABEL: _name(job), "ray.io/node-type": "head"}, "ports": [{"name": "http", "port": port}]}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": _metadata(job, "-tinker"), "spec": spec}
+
+
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -197,6 +207,6 @@ def cancel(job: Job[Kubernetes]) -> str:
     """By our label, which also finds the pods that have outlived their RayJob. The volume stays as it is."""
     removed = [
         _kubectl(job, "delete", kinds, f"--selector={_LABEL}={_name(job)}", "--cascade=foreground", "--output=name")
-        for kinds in ("rayjobs", "pods,configmaps,secrets")
+        for kinds in ("rayjobs", "pods,configmaps,secrets" + ",services" * job.serves)
     ]
     return f"Removed {', '.join(''.join(removed).split()) or 'nothing'}"

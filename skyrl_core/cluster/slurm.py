@@ -1,8 +1,10 @@
 """Writes a chain's batch script, and submits, shows and cancels the chain."""
 
+import json
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from skyrl_core.cluster.chain import read_links, reason_to_stop, write_links
@@ -116,7 +118,9 @@ def cancel(job: Job[Slurm]) -> str:
     for job_id, state in queued(job.folder).items():
         if state.startswith("RUNNING"):
             call(["scancel", "--batch", "--signal=USR1", job_id])
-            lines.append(f"{job_id} takes a checkpoint and ends. To end it at once: scancel {job_id}")
+            lines.append(
+                f"{job_id} {'takes a checkpoint and ' * (not job.serves)}ends. To end it at once: scancel {job_id}"
+            )
         elif not state.startswith("COMPLETING"):
             call(["scancel", job_id])
             lines.append(f"Cancelled {job_id}")
@@ -130,6 +134,9 @@ def status(job: Job[Slurm]) -> str:
         f"{link.job_id}  {link.status}, steps {link.first_step} to {link.last_step}: {link.reason}" for link in ended
     ]
     lines += [f"{job_id}  {state}" for job_id, state in active.items()]
+    if job.serves and active:
+        with suppress(FileNotFoundError):  # until it is ready
+            lines.append(f"Serving at {json.loads((job.folder.parent / 'endpoint.json').read_bytes())['url']}")
     if not active:
         lines.append(f"The chain has ended: {reason_to_stop(links) or 'to go on, launch the run again'}")
     return "\n".join([*lines, f"Logs: {job.folder}"])

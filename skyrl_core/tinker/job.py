@@ -32,17 +32,11 @@ _SWEEP_SEC = 1
 def serve(given: Config) -> Status:
     """Raises `UserError` if the server cannot start."""
     config, access = serving_config(given), Access(given.server.host)
-    if not find_spec("tinker"):
-        raise UserError("The server needs the tinker package: pip install 'skyrl-core[tinker]'")
-    stop_phoning_home()
     with Progress(config.trainer.log_level) as progress, _listen(config) as listener:
         # Only the SDK's message classes are used. Should any more of it ever run, it talks to us.
         os.environ.update(TINKER_BASE_URL=_url(listener), TINKER_TELEMETRY="0")
         progress.phase = "reading the model"
-        try:
-            folder, model = server_folder(config), _with_tenants(config, find_model(config))
-        except OSError as error:
-            raise UserError(str(error)) from None
+        folder, model = check_server(config)
         progress.phase = "starting Ray"
         with ray_cluster():
             layout = move_in(config, model, folder, progress, trains=True)
@@ -57,20 +51,22 @@ def serve(given: Config) -> Status:
     return status
 
 
-def server_folder(config: Config) -> RunFolder:
-    folder = RunFolder(config, resumes=True)
-    metrics = folder.path / "metrics.jsonl"
-    if folder.checkpoints.steps() or (metrics.exists() and metrics.stat().st_size):
-        raise UserError(f"{folder.path} holds a training run. Give the server another trainer.run_name.")
-    return folder
-
-
-def _with_tenants(config: Config, model: ModelSource) -> ModelSource:
-    """The resident adapter also covers the head, and the check of memory should count every tenant's."""
+def check_server(config: Config) -> tuple[RunFolder, ModelSource]:
+    """Finds what mistakes it can without a cluster, and fetches the model."""
+    if not find_spec("tinker"):
+        raise UserError("The server needs the tinker package: pip install 'skyrl-core[tinker]'")
+    stop_phoning_home()
+    try:
+        folder = RunFolder(config, resumes=True)
+        metrics = folder.path / "metrics.jsonl"
+        if folder.checkpoints.steps() or (metrics.exists() and metrics.stat().st_size):
+            raise UserError(f"{folder.path} holds a training run. Give the server another trainer.run_name.")
+        model = find_model(config)
+    except OSError as error:
+        raise UserError(str(error)) from None
     targets = (*model.lora_targets, *["lm_head"] * config.server.train_unembed)
-    return replace(
-        model, lora_targets=targets, adapter_parameters=model.adapter_parameters * (config.server.max_models + 1)
-    )
+    adapters = model.adapter_parameters * (config.server.max_models + 1)  # for the check of memory
+    return folder, replace(model, lora_targets=targets, adapter_parameters=adapters)
 
 
 def _listen(config: Config) -> socket.socket:

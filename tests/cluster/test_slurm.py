@@ -257,3 +257,24 @@ def test_cancelling_one_link_does_not_start_the_next_early(cluster, chain, tmp_p
     )
     cluster.run("scancel", second)
     assert f"afterany:{first}(unfulfilled)" in cluster.job(third)["Dependency"]
+
+
+@pytest.mark.extended
+def test_a_tinker_server_is_launched_reached_from_another_node_and_cancelled(
+    cluster, chain, tmp_path, tiny_qwen, monkeypatch
+):
+    monkeypatch.setenv("SKYRL_CORE_API_KEYS", f"ada={(key := 'tml-' + 'a' * 20)}")
+    place = ["--job_name", "run", "--experiments_dir", tmp_path, "--model_path", tiny_qwen]
+    profile = ["cluster.gpus_per_node=0", "cluster.cpus_per_node=2", "cluster.directives=[--nodelist=n2]"]
+    printed = chain.command("--serve", *place, *profile, "server={host:10.77.0.2,port:0}")
+    chain.wait_for((chain.run / "endpoint.json").exists, re.search(r"Submitted (\d+)", printed)[1])
+    url = re.search(r"Serving at (\S+)", chain.ask("--status"))[1]
+    program = """import sys, tinker
+client = tinker.ServiceClient().create_lora_training_client(sys.argv[1]).result()
+sampler, params = client.save_weights_and_get_sampling_client().result(), tinker.SamplingParams(max_tokens=3, stop=[])
+print(len(sampler.sample(tinker.ModelInput.from_ints([1]), 1, params).result().sequences[0].tokens))"""
+    on_n1 = ["nsenter", f"--target={cluster.init.pid}", "--net", "env", f"TINKER_BASE_URL={url}", "TINKER_TELEMETRY=0"]
+    assert cluster.run(*on_n1, f"TINKER_API_KEY={key}", sys.executable, "-c", program, tiny_qwen) == "3"
+    chain.ask("--cancel")
+    chain.wait_for_end()
+    assert [link["status"] for link in chain.links()] == ["interrupted"]

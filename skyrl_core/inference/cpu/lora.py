@@ -3,8 +3,9 @@
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import linear
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+from skyrl_core.cpu_linear import linear
 
 Rows = list[tuple[int, Tensor | None]]
 """Each adapter's slot, and the rows that use it: None for all."""
