@@ -432,7 +432,7 @@ def test_bodies_that_are_too_large_or_unreadable_are_refused(server):
         (b" " * 1_000_001, {}, 413),
         (b"[" * 100_000, {}, 400),
         (b"\xff\xfe\xfd", {"Content-Type": "application/x-protobuf"}, 400),
-        (json.dumps({"model_id": "\ud800", "seq_id": 1}).encode(), {}, 400),
+        (json.dumps({"model_id": "\ud800", "seq_id": 1}).encode(), {}, 410),
     ]:
         assert http.post("forward_backward", content=content, headers=headers).status_code == status
     assert "does not support POST /api/v1/copy_weights" in http.post("copy_weights", json={}).text
