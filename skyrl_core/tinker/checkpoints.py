@@ -74,7 +74,7 @@ class Checkpoints:
                 logger.warning("%s is damaged, moved or from a later release, so it is not served", file)
                 unread.add(file)
         named = set(map(self._folder, self._saved.values()))
-        for folder in set(root.glob("*:train:*/*weights/*/")) - named:
+        for folder in set(root.glob(f"*:train:*/*weights/*.{'[0-9a-f]' * 16}/")) - named:
             if folder.with_suffix(".json") not in unread:
                 shutil.rmtree(folder)  # a save or a deletion was cut short
 
@@ -113,13 +113,13 @@ class Checkpoints:
             self._folder(new).mkdir(parents=True)
             await write(self._folder(new))
             await asyncio.to_thread(self._seal, new)
+            async with self._lock:
+                await asyncio.to_thread(write_atomically, self._file(new), new.model_dump_json(indent=2).encode())
+                old, self._saved[new.path] = self._saved.get(new.path), new
         except Exception:
             shutil.rmtree(self._folder(new), ignore_errors=True)
             raise
-        async with self._lock:
-            await asyncio.to_thread(write_atomically, self._file(new), new.model_dump_json(indent=2).encode())
-            old, self._saved[new.path] = self._saved.get(new.path), new
-            await asyncio.to_thread(self._settle, new, old)
+        await asyncio.to_thread(self._settle, new, old)
         return new.path
 
     async def copy_out(self, tenant: str, path: str, folder: Path, without: str | None) -> Checkpoint:
@@ -144,7 +144,11 @@ class Checkpoints:
     async def expire(self) -> None:
         async with self._lock:
             for checkpoint in [each for each in self._saved.values() if each.expires and each.expires < time.time()]:
-                await self._remove(checkpoint)
+                try:
+                    await self._remove(checkpoint)
+                except OSError as error:
+                    logger.warning("%s has expired, and cannot be removed: %s", checkpoint.path, error)
+                    self._saved.pop(checkpoint.path, None)
 
     async def _remove(self, checkpoint: Checkpoint) -> None:
         self._file(checkpoint).unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt
 from skyrl_core.config.support import suggestion
 from skyrl_core.learner.tenant_losses import Datum, LossChoice
 from skyrl_core.tinker.errors import RequestError
-from skyrl_core.tinker.requests import Body, ModelInput, Turn
+from skyrl_core.tinker.requests import Amount, Body, ModelInput, Turn
 
 _LOW, _HIGH, _MASK = "clip_low_threshold", "clip_high_threshold", "sequence_ratio_mask"
 # Each loss's options and their defaults. None has to be given.
@@ -60,9 +60,9 @@ class _Tensor(Body):
         rows, width = self.shape or ()
         if not (len(starts) == rows + 1 and starts[0] == 0 and starts[-1] == len(columns) == len(values)):
             raise ValueError("its sparse indices do not fit its shape and values")
-        if (starts[1:] < starts[:-1]).any() or ((columns < 0) | (columns >= width)).any():
+        if (starts[1:] < starts[:-1]).any() or not ((columns >= 0) & (columns < width)).all():
             raise ValueError("a sparse index is out of order or out of range")
-        whole = np.zeros((rows, width), self.dtype)
+        whole = np.zeros((rows, width), values.dtype if len(values) else self.dtype)
         whole[np.repeat(np.arange(rows), np.diff(starts)), columns.astype(np.int64)] = values
         return whole
 
@@ -75,7 +75,7 @@ class _Datum(Body):
 class _Batch(Body):
     data: list[_Datum] = Field(min_length=1)
     loss_fn: str
-    loss_fn_config: dict[str, float] | None = None
+    loss_fn_config: dict[str, Amount] | None = None
 
 
 class ForwardBackward(Turn):
@@ -110,8 +110,8 @@ def _loss(name: str, given: dict[str, float]) -> LossChoice:
     options = {key: value for key, value in (defaults | given).items() if value is not None}
     if missing := defaults.keys() - options.keys():
         raise RequestError(f"{name} needs {', '.join(missing)} in loss_fn_config")
-    if min(options.values(), default=0) < 0 or options.get(_LOW, 0) > options.get(_HIGH, 0):
-        raise RequestError(f"No option of {name} may be negative, nor {_LOW} above {_HIGH}")
+    if options.get(_LOW, 0) > options.get(_HIGH, 0):
+        raise RequestError(f"{_LOW} is above {_HIGH}")
     return LossChoice(name, options)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from skyrl_core.tinker.errors import RequestError
 
@@ -64,12 +64,12 @@ class LoadState(Turn):
 
 
 class AdamParams(Body):
-    learning_rate: NonNegativeFloat = 1e-4
+    learning_rate: Rate = 1e-4
     beta1: Beta = 0.9
     beta2: Beta = 0.95
-    eps: Annotated[float, Field(ge=1e-30)] = 1e-12  # at 0, a zero gradient would make a weight NaN
-    weight_decay: NonNegativeFloat = 0.0
-    grad_clip_norm: NonNegativeFloat = 0.0
+    eps: Annotated[float, Field(ge=1e-30, le=1e6)] = 1e-12  # at 0, a zero gradient would make a weight NaN
+    weight_decay: Rate = 0.0
+    grad_clip_norm: Amount = 0.0
 
 
 class OptimStep(Turn):

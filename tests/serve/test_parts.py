@@ -91,6 +91,7 @@ def batch(loss="cross_entropy", options=None, **changes):
         ({"loss": "dro"}, "dro needs beta"),
         ({"loss": "ppo", "options": {"clip_low_threshold": 2}}, "above clip_high_threshold"),
         ({"loss": "ppo", "options": {"clip_low_threshold": "low"}}, "valid number"),
+        ({"loss": "cispo", "options": {"clip_high_threshold": 1e300}}, "less than or equal"),
         ({"loss": "gspo", "sequence_ratio_mask": {"data": [0, 2]}}, "only 0 and 1"),
         ({"loss": "ppo", "target_tokens": {"shape": [2, 1]}}, "target_tokens has the shape"),
         ({"mask": {"data": [1, 1]}}, "does not read mask"),

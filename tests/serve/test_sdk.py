@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 
 import httpx
 import numpy as np
@@ -14,14 +13,16 @@ from tinker import AdamParams, ModelInput, SamplingParams
 from tests.support.jobs import wait_until
 from tests.support.tinker_server import ADAM, KEYS, LOSSES, Reference, assert_same, rows, serving
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")]
 PROMPT = [5, 80, 33, 7, 120, 64, 9, 200, 41, 77]
 
 
 @pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.extended)], ids="{}_ranks".format)
 def server(request, tmp_path_factory, tiny_qwen, tiny_llama):
-    model = tiny_qwen if request.param == 1 else tiny_llama
-    with serving(tmp_path_factory.mktemp("serve"), model, request.param, "trainer.max_steps=3") as running:
+    model, settings = tiny_qwen, ["trainer.max_steps=3"]
+    if request.param == 2:
+        model, settings = tiny_llama, [*settings, "trainer={gradient_checkpointing:true,logits_chunk_bytes:20000}"]
+    with serving(tmp_path_factory.mktemp("serve"), model, request.param, *settings) as running:
         yield running
         running.process.terminate()
         assert running.process.wait(120) == 130
@@ -195,7 +196,7 @@ def test_a_bad_request_names_its_cause_and_leaves_the_gradient(server, ada):
     assert not list(server.folder.parent.rglob("escaped*"))
     train(client, 0)
     client.forward_backward(datums(good), "cross_entropy")
-    client.optim_step(AdamParams(learning_rate=1e30))
+    client.optim_step(AdamParams(learning_rate=1e6))
     with pytest.raises(tinker.RequestFailedError, match="diverged"):
         client.save_weights_and_get_sampling_client().result()
 
@@ -270,11 +271,9 @@ def test_a_sampler_keeps_the_weights_that_it_was_made_from(server, ada):
     for future, (_, reference) in zip(futures, pairs, strict=True):
         tokens = PROMPT + (reply := future.result().sequences[0]).tokens
         assert_same(torch.tensor(reply.logprobs), reference.logprobs(tokens[:-1], tokens[1:])[-40:])
-    for _ in range(2):
+    for _ in range(6):
         client.save_weights_and_get_sampling_client().result()
     with pytest.raises(tinker.NotFoundError, match="max_samplers=6"):
-        for _ in range(4):
-            client.save_weights_and_get_sampling_client().result()
         sample(snapshot, max_tokens=1)
     ada.close("success").result()
     wait_until(lambda: not list((server.folder / "spool").iterdir()), 60)
@@ -288,7 +287,7 @@ def test_sampling_settings_act(server, ada, tokenizer):
         replies = sample(sampler, 40, max_tokens=1, temperature=0.5, seed=0, **params)
         expected = dict(zip(ids[:kept].tolist(), (chances[:kept] / chances[:kept].sum()).log().tolist(), strict=True))
         assert all(reply.logprobs[0] == pytest.approx(expected[reply.tokens[0]], abs=1e-4) for reply in replies)
-        assert len(Counter(reply.tokens[0] for reply in replies)) >= min(kept, 2)
+        assert len({reply.tokens[0] for reply in replies}) >= min(kept, 2)
     assert sample(sampler, max_tokens=1, temperature=0)[0].tokens == [ids[0]]
 
     def drawn(seed, stop):
@@ -311,6 +310,8 @@ def test_sampling_settings_act(server, ada, tokenizer):
     assert sampler.compute_logprobs(ModelInput.from_ints([3])).result() == [None]
     with pytest.raises(tinker.RequestFailedError, match="context window of 256"):
         sample(sampler, max_tokens=250)
+    with pytest.raises(tinker.BadRequestError, match="max_queued_samples=4096"):
+        sample(sampler, 4097)
     with pytest.raises(tinker.BadRequestError, match="topk_prompt_logprobs: not supported"):
         sampler.sample(ModelInput.from_ints(PROMPT), 1, SamplingParams(), True, topk_prompt_logprobs=2).result()
 
@@ -441,7 +442,7 @@ def test_bodies_that_are_too_large_or_unreadable_are_refused(server):
 @pytest.mark.extended
 def test_a_kill_in_mid_save_leaves_every_checkpoint_loadable(tmp_path, tiny_qwen):
     """The second server has another number of ranks. It also sees a session expire, and an engine die."""
-    with serving(tmp_path, tiny_qwen) as server:
+    with serving(tmp_path, tiny_qwen, 1, "trainer={use_sample_packing:false,chunked_logits:false}") as server:
         plain = Plain(server)
         model, data = plain.create(), as_json(rows(0, "cross_entropy"))
         plain.post("forward_backward", seq_id=1, forward_backward_input=data, **model)
