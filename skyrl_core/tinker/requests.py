@@ -8,6 +8,9 @@ from skyrl_core.tinker.errors import RequestError
 
 Counter = Annotated[int, Field(ge=0, lt=2**63)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+# torch raises on a number that fp32 cannot hold, and that would end every tenant's learner.
+Amount = Annotated[float, Field(ge=0, le=1e30)]
+Rate = Annotated[float, Field(ge=0, le=1e6)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Lifetime = Annotated[int, Field(gt=0, le=10 * 366 * 86400)]
 _Text = Annotated[str, Field(max_length=4096)]
