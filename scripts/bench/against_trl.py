@@ -1,6 +1,6 @@
 """Times the first steps of the quickstart here and in TRL's GRPOTrainer: the same tasks, model, batch and sampling.
 
-usage: .venv/bin/python -m scripts.bench.against_trl (it needs the `bench` extra)
+usage: .venv/bin/python -m scripts.bench.against_trl
 TRL's rewards come from the same Harbor trials in the same sandbox. Start-up counts for neither.
 """
 

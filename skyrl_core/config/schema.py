@@ -12,6 +12,7 @@ from skyrl_core.config.base import Section
 from skyrl_core.config.generator import Generator
 from skyrl_core.config.plan import Plan
 from skyrl_core.config.rewards import Rewards
+from skyrl_core.config.server import Server
 from skyrl_core.config.sft import Sft
 from skyrl_core.config.terminal_bench import TerminalBench
 from skyrl_core.config.tool_use import Documents, NemoGym, Tools
@@ -82,6 +83,7 @@ class Config(Section):
     sft: Sft = Sft()
     check: Check = Check()
     plan: Plan = Plan()
+    server: Server = Server()
     rollout: Rollout = Rollout()
     teacher: dict[str, Any] = {}
 
