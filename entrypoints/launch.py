@@ -78,20 +78,20 @@ def _launch(options: argparse.Namespace) -> None:
     from skyrl_core.cluster.profile import load_profile
     from skyrl_core.config.base import user_path
     from skyrl_core.config.load import load_config
-    from skyrl_core.tinker.settings import server_notices, serving_config, with_default_recipe
+    from skyrl_core.tinker.settings import server_notices, serving_config
     from skyrl_core.training.layout import describe_layout
     from skyrl_core.training.report import config_report
 
     settings, profile_settings = _settings(options)
-    config = load_config(with_default_recipe(settings) if options.serve else settings)
+    config = load_config(settings, "tinker" if options.serve else "quickstart")
     experiments = user_path(config.experiments_dir)
     if name := options.status or options.cancel:
         job = read_job((experiments / name).resolve() / "launch")
         scheduler = slurm if job.profile.scheduler == "slurm" else kubernetes
         return print(scheduler.status(job) if options.status else scheduler.cancel(job))
     profile = load_profile(options.cluster, profile_settings)
-    acting = serving_config(config) if options.serve else config
-    config.trainer.run_name = acting.trainer.run_name or time.strftime("run-%Y%m%d-%H%M%S")
+    acting = serving_config(config) if options.serve else config.for_the_actors()
+    config.trainer.run_name = acting.trainer.run_name = acting.trainer.run_name or time.strftime("run-%Y%m%d-%H%M%S")
     # A dry run must not change the files of a chain that is in the queue.
     folder = (experiments / config.trainer.run_name).resolve() / ("dry_run" if options.dry_run else "launch")
     job = plan_job(acting, profile, folder, options.num_nodes, options.max_restarts, serves=options.serve)
@@ -153,7 +153,7 @@ def _prepare(job: "Job[Any]", config: "Config") -> bool:
     from skyrl_core.tinker.job import check_server
     from skyrl_core.tinker.settings import serving_config
     from skyrl_core.tracking.run_folder import RunFolder
-    from skyrl_core.training.job import load_tasks
+    from skyrl_core.training.job import load_examples, load_tasks
     from skyrl_core.training.model_source import find_model
     from skyrl_core.training.resume import is_finished
 
@@ -163,6 +163,10 @@ def _prepare(job: "Job[Any]", config: "Config") -> bool:
     if job.trains and is_finished(RunFolder(config, resumes=not job.starts_anew)):
         print(f"The run in {job.folder.parent} is complete, so nothing is submitted")
         return False
+    if config.sft.enabled:
+        examples = load_examples(config, model := find_model(config.for_the_actors()))
+        print(f"Rows: {len(examples.train)} for training, {len(examples.val)} for validation\nModel: {model.folder}")
+        return True
     train_tasks, val_tasks = load_tasks(config)
     print(f"Tasks: {len(train_tasks)} for training, {len(val_tasks)} for validation", flush=True)
     print(f"Model: {find_model(config).folder}", flush=True)

@@ -22,9 +22,7 @@ def _serve(config: "Config") -> str:
 
 
 def main(arguments: Sequence[str]) -> int:
-    from skyrl_core.tinker.settings import with_default_recipe
-
-    return run_command(__doc__, with_default_recipe(arguments), _serve)
+    return run_command(__doc__, arguments, _serve, default_recipe="tinker")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from entrypoints import launch
 from skyrl_core.config.load import load_config
 from skyrl_core.config.notices import idle_keys
 from skyrl_core.errors import UserError
@@ -184,3 +185,9 @@ def test_a_job_has_transformers_loss_and_gradient(tmp_path, tiny_qwen, tokenizer
     assert relative_error(*moved) < 1e-3
     assert "a.jsonl, line 1" in json.loads((tmp_path / "run/left_out.json").read_text())["rows"]["malformed"][0]
     assert (tmp_path / "run/report.html").exists() and not list((tmp_path / "run/logs").glob("engine*"))
+
+
+def test_launch_plans_only_the_learners_gpus(tmp_path, capsys):
+    options = [f"experiments_dir={tmp_path}", "trainer.placement.colocate_all=false", "cluster.gpus_per_node=2"]
+    assert launch.main(["--dry_run", "+recipe=sft", "data.train_data=[chats.jsonl]", *options]) == 0
+    assert "Job: 1 node(s) x 1 GPU(s)" in capsys.readouterr().out

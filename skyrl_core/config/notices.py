@@ -87,7 +87,7 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
         if key not in defaults or value != defaults[key] or any(is_under(other, key) for other in written)
     ]
     found: dict[str, list[str]] = {}
-    rules = [*NEVER_ACT.items(), *_in_fine_tuning(config)]
+    rules = [*NEVER_ACT.items(), *_in_other_programs(config)]
     rules += [*_in_algorithm(config), *_in_rewards(config), *_in_training(config, validates), *_in_tool_use(config)]
     for reason, prefixes in [*rules, *_in_engines(config, on_cpu), *_in_trials(config), *_in_publishing(config)]:
         for key in [key for key in unexplained if any(is_under(key, prefix) for prefix in prefixes)]:
@@ -98,7 +98,8 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
     return found
 
 
-def _in_fine_tuning(config: Config) -> Idle:
+def _in_other_programs(config: Config) -> Idle:
+    yield "only entrypoints.serve, and launch --serve, start a server", ["server"]
     if not config.sft.enabled:
         yield "this is no fine-tuning run", _but("enabled", "sft")
         return

@@ -27,6 +27,7 @@ from skyrl_core.training.model_source import ModelSource, packs
 from skyrl_core.training.rank_actor import RankActor
 from skyrl_core.trajectory import Reply, Sampling
 
+_ABORT_SEC = 300
 _SCORER = "scorer"
 """The learner's tenant that holds a sampler's weights, for prompt logprobs."""
 
@@ -147,9 +148,8 @@ class Backend:
                 replies = self._sample_on(engine, snapshot, prompt, sampling, max_tokens, seeds, stop)
                 return await within(self._config, "rollout_sec", "Sampling", replies)
             except RunError as error:
-                if error.__cause__ is None:  # the deadline. The request is still there, and may need its folder
-                    engines.give_up(engine, error)
-                if not may_repeat or await engines.ask(engine, "ping") is not None:
+                late = error.__cause__ is None  # which says that the engine is busy, and not that it is broken
+                if late or not may_repeat or await engines.ask(engine, "ping") is not None:
                     raise
                 may_repeat = False
             finally:
@@ -166,6 +166,9 @@ class Backend:
                         "train_unembed=False."
                     )
             snapshot.checked_by.add(engine)
-        return await self._fleet.call(
-            engine, "sample", *request, snapshot and Adapter(snapshot.folder, snapshot.number)
-        )
+        adapter = snapshot and Adapter(snapshot.folder, snapshot.number)
+        try:
+            return await self._fleet.call(engine, "sample", *request, adapter, abortable=True)
+        except asyncio.CancelledError:
+            asyncio.get_running_loop().call_later(_ABORT_SEC, id, snapshot)  # the engine may read it until it hears
+            raise

@@ -20,8 +20,11 @@ from skyrl_core.tinker.turns import Failure
 
 # The SDK gives up after 45 s, and asks again at once when it is told to.
 _HOLD_SEC = 20
-# It would send a batch's first chunk last, which a full queue could make wait for ever.
-_CLIENT_CONFIG = {"parallel_fwdbwd_chunks": False}
+_SDK_CHUNK_BYTES = 5_000_000
+
+
+class _TooLargeError(RequestError):
+    start = b""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Routes:
     def _handlers(self) -> dict[str, Callable[[_Call], Any]]:
         service, run = self._service, "training_runs/{run_id}"
         return {
-            "POST client/config": lambda _: _CLIENT_CONFIG,
+            "POST client/config": self._client_config,
             "POST client/dynamic_config": lambda _: {},
             "POST telemetry": lambda _: {"status": "accepted"},  # and dropped
             "GET get_server_capabilities": self._capabilities,
@@ -91,7 +94,10 @@ class Routes:
         async def respond(request: Request) -> Response:
             try:
                 tenant = self._access.tenant(request.headers.get("x-api-key"), request.url.hostname or "")
-                answer = handler(_Call(tenant, request, await self._read(request)))
+                try:
+                    answer = handler(_Call(tenant, request, await self._read(request)))
+                except _TooLargeError as error:
+                    answer = self._fail_in_turn(tenant, error)
                 answer = await answer if inspect.isawaitable(answer) else answer
             except RequestError as error:
                 return JSONResponse({"detail": _printable(str(error))}, error.status)
@@ -106,8 +112,25 @@ class Routes:
         async for chunk in request.stream():
             content += chunk
             if len(content) > most:
-                raise RequestError(f"The body exceeds server.max_request_bytes={most}", 413)
+                error = _TooLargeError(f"The body exceeds server.max_request_bytes={most}", 413)
+                error.start = bytes(content[:256]) if wire.PROTOBUF in request.headers.get("content-type", "") else b""
+                raise error
         return bytes(content)
+
+    def _fail_in_turn(self, tenant: str, error: _TooLargeError) -> Json:
+        """Or the client's later requests would wait for this one's number."""
+        if not (turn := wire.turn_of(error.start)):
+            raise error
+
+        async def fail(_: Model, reason: str = str(error)) -> None:  # the error's traceback holds the body
+            raise RequestError(reason)
+
+        return self._service.in_turn(tenant, turn, fail)
+
+    def _client_config(self, _: _Call) -> Json:
+        """In parallel, the SDK would send a batch's first chunk last, which a full queue could make wait for ever."""
+        size = min(_SDK_CHUNK_BYTES, self._service.settings.max_request_bytes // 2)
+        return {"parallel_fwdbwd_chunks": False, "fwdbwd_max_chunk_bytes_count": size}
 
     def _refuse(self, call: _Call) -> None:
         raise RequestError(f"This server does not support {call.request.method} {call.request.url.path[:200]}", 404)
@@ -136,7 +159,7 @@ class Routes:
             raise RequestError("You have no such request, or its result has expired", 410)
         if not (await asyncio.wait([future], timeout=_HOLD_SEC))[0]:
             return JSONResponse({"queue_state": "active"}, 408)
-        result = future.result()
+        result = Failure("The session has ended") if future.cancelled() else future.result()
         if isinstance(result, Failure):
             return asdict(result) | {"error": _printable(result.error)}
         if not isinstance(result, wire.Scored | wire.Sampled):

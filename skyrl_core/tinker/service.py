@@ -203,6 +203,8 @@ class Service:
             self._unfinished[tenant] += count
             future = self.futures.start(tenant, request_id, partial(self._sample, sampler.snapshot, request))
             future.add_done_callback(lambda _: self._unfinished.subtract({tenant: count}))
+            (running := self.sessions.find(tenant, request.sampling_session_id).sampling).add(future)
+            future.add_done_callback(running.discard)
         return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)]}
 
     async def _sample(self, snapshot: Snapshot | None, request: requests.SampleRequest) -> Sampled:

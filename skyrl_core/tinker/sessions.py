@@ -1,9 +1,11 @@
 """Sessions, and what each holds. Another tenant's is answered like one that does not exist."""
 
+import asyncio
 import logging
 import time
 import uuid
 from dataclasses import dataclass, field
+from typing import Any
 
 from skyrl_core.config.server import Server
 from skyrl_core.tinker.backend import Snapshot
@@ -39,6 +41,7 @@ class Session:
     samplers: dict[str, Sampler] = field(default_factory=dict)
     """The one that was used last comes last."""
     used_model_ids: set[str] = field(default_factory=set)
+    sampling: set[asyncio.Future[Any]] = field(default_factory=set)
 
     def sampler_id(self, number: int) -> str:
         return f"{self.id}:sample:{number}"
@@ -94,6 +97,8 @@ class Sessions:
     def close(self, session: Session) -> None:
         del self._open[session.id]
         session.samplers.clear()
+        for request in session.sampling:
+            request.cancel()
         for model in session.models.values():
             model.line.close()
 
@@ -101,4 +106,6 @@ class Sessions:
         for session in list(self._open.values()):
             if time.monotonic() - session.heard > self._settings.session_timeout_sec:
                 logger.info("Session %s of %s has expired", session.id, session.tenant)
+                for model in session.models.values():
+                    model.line.fail_waiting("The session has expired")
                 self.close(session)

@@ -1,6 +1,5 @@
 """What a server makes of the usual config. Nothing heavy is imported here."""
 
-from collections.abc import Sequence
 
 from skyrl_core.config.base import is_under, leaves
 from skyrl_core.config.load import change_config
@@ -24,13 +23,6 @@ _ACTING = [
     *under("generator", "gpu_memory_utilization max_num_seqs max_num_batched_tokens enable_prefix_caching"),
     *under("generator", "enable_chunked_prefill enforce_eager enable_ray_prometheus_stats"),
 ]
-_WHOLE_CONFIGS = {"recipe", "rl_config", "resolved_config", "terminal_bench_config"}
-
-
-def with_default_recipe(arguments: Sequence[str]) -> list[str]:
-    """Where training would take the quickstart."""
-    given = {argument.lstrip("+").partition("=")[0] for argument in arguments}
-    return list(arguments) if given & _WHOLE_CONFIGS else ["+recipe=tinker", *arguments]
 
 
 def _acts(key: str) -> bool:
@@ -63,5 +55,6 @@ def server_notices(config: Config, *, on_cpu: bool = False) -> list[str]:
     defaults, written = leaves(Config()), config._written_keys
     changed = [key for key, value in leaves(config).items() if value != defaults.get(key) or key in written]
     idle = {"clients bring their own data, losses and sampling": [key for key in changed if not _acts(key)]}
-    idle |= {reason: list(filter(_acts, keys)) for reason, keys in idle_keys(config, on_cpu=on_cpu).items()}
+    for reason, keys in idle_keys(config, on_cpu=on_cpu).items():
+        idle[reason] = [key for key in keys if _acts(key) and not is_under(key, "server")]
     return [f"No effect ({reason}): {', '.join(keys)}" for reason, keys in idle.items() if keys]

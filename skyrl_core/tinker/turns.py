@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from skyrl_core.errors import RunError
@@ -13,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 # The SDK repeats a request for up to five minutes.
 _KEEP_SEC = 600
+_MOST_RESULT_BYTES = 2**30
+_BYTES_OF_ANY_RESULT = 2**11
 
 Work = Callable[[], Awaitable[Any]]
 
@@ -39,13 +43,28 @@ class Futures:
 
     def __init__(self) -> None:
         self._futures: dict[tuple[str, str], asyncio.Future[Any]] = {}
+        self._kept: dict[str, dict[str, int]] = defaultdict(dict)  # each tenant's results' sizes, oldest first
+        self._bytes: Counter[str] = Counter()
 
     def find(self, tenant: str, request_id: str) -> asyncio.Future[Any] | None:
         return self._futures.get((tenant, request_id))
 
     def add(self, tenant: str, request_id: str, future: asyncio.Future[Any]) -> None:
-        self._futures[key := (tenant, request_id)] = future
-        future.add_done_callback(lambda _: future.get_loop().call_later(_KEEP_SEC, self._futures.pop, key))
+        self._futures[tenant, request_id] = future
+        future.add_done_callback(partial(self._keep, tenant, request_id))
+
+    def _keep(self, tenant: str, request_id: str, future: asyncio.Future[Any]) -> None:
+        kept, size = self._kept[tenant], 0 if future.cancelled() else getattr(future.result(), "nbytes", 0)
+        kept[request_id] = size + _BYTES_OF_ANY_RESULT
+        self._bytes[tenant] += kept[request_id]
+        future.get_loop().call_later(_KEEP_SEC, self._forget, tenant, request_id)
+        while self._bytes[tenant] > _MOST_RESULT_BYTES and len(kept) > 1:
+            self._forget(tenant, next(iter(kept)))
+
+    def _forget(self, tenant: str, request_id: str) -> None:
+        if size := self._kept[tenant].pop(request_id, 0):
+            self._bytes[tenant] -= size
+            del self._futures[tenant, request_id]
 
     def start(self, tenant: str, request_id: str, work: Work) -> asyncio.Future[Any]:
         self.add(tenant, request_id, task := asyncio.create_task(_outcome(work)))

@@ -1,6 +1,7 @@
 """The two dialects. A protobuf request becomes the JSON one's shape, and a result can be either."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,10 @@ _DTYPES = {proto.DTYPE_FLOAT32: "float32", proto.DTYPE_INT64: "int64"}
 class Scored:
     logprobs: list[NDArray]
     loss: float
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.logprobs)
 
     def as_json(self) -> dict[str, Any]:
         tensors = ({"data": each.ravel().tolist(), "dtype": "float32", "shape": each.shape} for each in self.logprobs)
@@ -44,6 +49,11 @@ class Sampled:
     replies: list[Reply]
     prompt_logprobs: list[float] | None
     """NaN where a token has none."""
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly, as Python's lists hold them."""
+        return 80 * (sum(len(reply.token_ids) for reply in self.replies) + len(self.prompt_logprobs or ()))
 
     def as_json(self) -> dict[str, Any]:
         sequences = [
@@ -73,6 +83,15 @@ def read_protobuf(content: bytes) -> proto.ForwardBackwardRequest:
         return proto.ForwardBackwardRequest.FromString(content)
     except DecodeError:
         raise RequestError("The body is not a ForwardBackwardRequest in protobuf") from None
+
+
+def turn_of(start: bytes) -> dict[str, Any] | None:
+    """From the first bytes of a request that is too large to read. These two fields come before its data."""
+    for end in range(len(start)):
+        with suppress(DecodeError):
+            if (message := proto.ForwardBackwardRequest.FromString(start[:end])).seq_id:
+                return {"model_id": message.model_id, "seq_id": message.seq_id}
+    return None
 
 
 def as_json_request(message: proto.ForwardBackwardRequest) -> dict[str, Any]:

@@ -51,10 +51,14 @@ class Actors:
         self.names[actor] = name
         return actor
 
-    async def call(self, actor: Any, method: str, *arguments: Any) -> Any:
-        """A failure names the actor and its log."""
+    async def call(self, actor: Any, method: str, *arguments: Any, abortable: bool = False) -> Any:
+        """A failure names the actor and its log. Unless it is `abortable`, the actor goes on when we stop waiting."""
         try:
-            return await getattr(actor, method).remote(*arguments)
+            return await (call := getattr(actor, method).remote(*arguments))
+        except asyncio.CancelledError:
+            if abortable:
+                ray.cancel(call)
+            raise
         except ray.exceptions.RayError as error:
             name = self.names[actor]
             if isinstance(error, ray.exceptions.RayTaskError):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ from skyrl_core.tinker.datums import ForwardBackward, Limits, checked
 from skyrl_core.tinker.errors import RequestError
 from skyrl_core.tinker.requests import parse
 from skyrl_core.tinker.settings import server_notices, serving_config
-from skyrl_core.tinker.turns import Line
+from skyrl_core.tinker.turns import Futures, Line
 
 KEY = "tml-" + "k" * 16
 LORA = LoraSettings(1, 1, ("q_proj",))
@@ -221,3 +222,10 @@ def test_launch_plans_a_server(tmp_path, monkeypatch, capsys):
     labels = ray_job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["metadata"]["labels"]
     assert labels.items() < service["spec"]["selector"].items() and service["spec"]["ports"][0]["port"] == 9000
     assert not any(KEY in file.read_text() for file in folder.iterdir())
+
+
+async def test_a_tenants_oldest_results_go_when_they_take_too_much_memory():
+    futures, large = Futures(), SimpleNamespace(nbytes=400 * 2**20)
+    for tenant, name in [("bob", "0"), *(("ada", name) for name in "0123")]:
+        await futures.start(tenant, name, partial(asyncio.sleep, 0, large))
+    assert [name for name in "0123" if futures.find("ada", name)] == ["2", "3"] and futures.find("bob", "0")

@@ -439,6 +439,30 @@ def test_bodies_that_are_too_large_or_unreadable_are_refused(server):
     assert "does not support POST /api/v1/copy_weights" in http.post("copy_weights", json={}).text
 
 
+def test_a_datum_that_is_too_large_fails_alone(ada):
+    client = new(ada)
+    huge = [([1] * 200_000, {"target_tokens": np.ones(200_000, np.int64), "weights": np.ones(200_000, np.float32)})]
+    with pytest.raises(tinker.TinkerError, match="max_request_bytes"):
+        client.forward_backward(datums(huge), "cross_entropy").result()
+    assert train(client, 0).metrics["grad_norm"] > 0
+
+
+def test_an_ended_sessions_sampling_is_aborted_and_leaves_the_queue(server):
+    http, asked = Plain(server).http, {"prompt": {"chunks": [{"tokens": PROMPT}]}, "sampling_params": {"stop": []}}
+
+    def start(count):
+        session = http.post("create_session", json={}).json()["session_id"]
+        named = {"session_id": session, "sampling_session_seq_id": 0, "base_model": "tiny"}
+        sampler = http.post("create_sampling_session", json=named).json()
+        return session, http.post("asample", json={"seq_id": 0, "num_samples": count, **sampler, **asked})
+
+    session, accepted = start(300)
+    assert start(3900)[1].status_code == 429
+    http.post(f"sessions/{session}/finish", json={})
+    assert "session has ended" in http.post("retrieve_future", json=accepted.json()).json()["error"]
+    assert len(Plain(server).result(start(1)[1].json())["sequences"]) == 1
+
+
 @pytest.mark.extended
 def test_a_kill_in_mid_save_leaves_every_checkpoint_loadable(tmp_path, tiny_qwen):
     """The second server has another number of ranks. It also sees a session expire, and an engine die."""
