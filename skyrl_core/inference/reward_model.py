@@ -35,7 +35,7 @@ class RewardModel:
         labels = list(config.id2label.values())
         if settings.label not in (labels if len(labels) > 1 else [None]):
             raise UserError(f"rewards.model.label must be {' or '.join(labels) if len(labels) > 1 else 'null'}")
-        if settings.normalize and not (hasattr(config, "mean") and getattr(config, "std", 0)):
+        if settings.normalize and not (hasattr(config, "mean") and hasattr(config, "std") and config.std):
             raise UserError(f"rewards.model.normalize needs mean and std in the config.json of {settings.path}")
         # Or a closing token that is also the padding token would not count as the last.
         model.config.get_text_config().pad_token_id = None

@@ -159,7 +159,7 @@ class Learner:
     def _with_returns(
         self, samples: list[Sample], divergences: list[Tensor], settings: ReturnSettings
     ) -> tuple[list[Sample], dict[str, float]]:
-        coefficient, metrics = settings.kl_coefficient * self._kl_factor, {}
+        coefficient, metrics = settings.kl_coefficient * self._kl_factor, dict[str, float]()
         penalties = [coefficient * each for each in divergences] or [torch.zeros(s.targets) for s in samples]
         pairs = [
             token_advantages(float(sample.advantage), penalty, sample.start_values, settings)

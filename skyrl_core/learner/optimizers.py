@@ -32,7 +32,8 @@ def torch_optimizers(
         betas = {} if settings.name == "SGD" else {"betas": settings.betas}
         return [getattr(torch.optim, settings.name)(matrices + others, **decay | betas | fused | settings.arguments)]
     # Scaled to the size of AdamW's update, so that one learning rate serves both.
-    muon = torch.optim.Muon(matrices, **decay | {"adjust_lr_fn": "match_rms_adamw"} | settings.arguments)
+    scaled: dict[str, Any] = {"adjust_lr_fn": "match_rms_adamw"}
+    muon = torch.optim.Muon(matrices, **decay | scaled | settings.arguments)
     return [muon, torch.optim.AdamW(others, betas=settings.betas, fused=True, **decay)] if others else [muon]
 
 
