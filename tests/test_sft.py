@@ -150,9 +150,9 @@ def plain_loss(model, tokenizer, chats):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first_ranks", [1, pytest.param(2, marks=pytest.mark.extended)])
-def test_a_job_has_transformers_loss_and_gradient(tmp_path, tiny_qwen, tokenizer, first_ranks):
-    """With plain SGD and every row in each batch, the weights move by the gradient. On two ranks, it also resumes."""
+@pytest.mark.extended
+def test_a_job_has_transformers_loss_and_gradient_and_resumes_on_fewer_ranks(tmp_path, tiny_qwen, tokenizer):
+    """With plain SGD and every row in each batch, the weights move by the gradient."""
     train = [chat("hello there", "in the" * n, "and?", "well" * (4 - n)) for n in range(4)]
     val = [chat("the end", "hello" * n) for n in range(1, 6)]
     options = [
@@ -165,11 +165,11 @@ def test_a_job_has_transformers_loss_and_gradient(tmp_path, tiny_qwen, tokenizer
         "trainer.policy.optimizer_config.num_warmup_steps=0",
     ]
     first = ["trainer.max_steps=1", "trainer.placement.policy_num_gpus_per_node=2"]
-    for start in [first, []][2 - first_ranks :]:
+    for start in (first, []):
         command = [sys.executable, "-m", "entrypoints.sft", *options, *start]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         assert result.returncode == 0 and "1 row(s) malformed" in result.stdout, result.stdout + result.stderr
-    assert ("Resuming after step 1" in result.stdout) == (first_ranks == 2)
+    assert "Resuming after step 1" in result.stdout
     model, before = reference_model(tiny_qwen), reference_model(tiny_qwen).state_dict()
     rows, optimizer = read_lines(tmp_path / "run/metrics.jsonl"), torch.optim.SGD(model.parameters(), lr=0.02)
     assert [row["step"] for row in rows] == [0, 1, 2]

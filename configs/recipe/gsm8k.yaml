@@ -1,5 +1,6 @@
 # @package _global_
-# GRPO on GSM8K, sized for two CPU cores. On GPUs, give it a larger model, larger batches and longer replies.
+# GRPO on GSM8K, as a short run for two CPU cores. For a real one, raise the model, the steps, the batch, the replies'
+# length and max_val_rows.
 environment_class: environments.gsm8k.environment:Gsm8k
 
 data:
@@ -7,7 +8,7 @@ data:
   val_data: ["openai/gsm8k:main/test"]
   prompts:
     system_prompt: 'Solve the problem in a few short steps. End with "#### " and the number.'
-    max_val_rows: 200
+    max_val_rows: 64
 
 trainer:
   policy:
@@ -23,10 +24,10 @@ trainer:
     policy_num_gpus_per_node: 1
   fully_async:
     max_staleness_steps: 1
-  train_batch_size: 8
+  train_batch_size: 4
   micro_train_batch_size_per_gpu: 8
   gradient_checkpointing: false
-  max_steps: 6
+  max_steps: 4
   eval_interval: 100
   max_ckpts_to_keep: 1
 

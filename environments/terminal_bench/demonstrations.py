@@ -20,8 +20,10 @@ def _replies(task: Task) -> list[str]:
     """terminus-2 asks whether the task is really complete, so that is said twice."""
     script = Path(task.source, "solution/solve.sh").read_text("utf-8-sig")
     lines = [line.strip() for line in script.splitlines() if line.strip() and not line.lstrip().startswith("#")]
-    turns = [{"commands": [{"keystrokes": f"{line}\n", "duration": _COMMAND_SEC}]} for line in lines]
-    done = {"commands": [], "task_complete": True}
+    turns: list[dict[str, Any]] = [
+        {"commands": [{"keystrokes": f"{line}\n", "duration": _COMMAND_SEC}]} for line in lines
+    ]
+    done: dict[str, Any] = {"commands": [], "task_complete": True}
     return [json.dumps({"analysis": "", "plan": ""} | turn) for turn in [*turns, done, done]]
 
 

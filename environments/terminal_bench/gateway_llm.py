@@ -25,7 +25,7 @@ class GatewayLLM(LiteLLM):
         if more or any(value is not None for name, value in options.items() if name != "timeout"):
             return await super().call(prompt, list(message_history), *more, **options)
         messages = [*message_history, {"role": "user", "content": prompt}]
-        return await LiteLLM.call.retry.copy()(self._ask, messages, options.get("timeout"))  # type: ignore[attr-defined]
+        return await LiteLLM.call.retry.copy()(self._ask, messages, options.get("timeout"))
 
     async def _ask(self, messages: list[Any], timeout: float | None) -> LLMResponse:
         body = await self._post({"model": "policy", "messages": messages}, timeout)

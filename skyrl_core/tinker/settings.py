@@ -1,6 +1,5 @@
 """What a server makes of the usual config. Nothing heavy is imported here."""
 
-
 from skyrl_core.config.base import is_under, leaves
 from skyrl_core.config.load import change_config
 from skyrl_core.config.notices import idle_keys

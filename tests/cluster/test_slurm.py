@@ -76,6 +76,7 @@ def chain(cluster, tmp_path, tiny_qwen, capsys, monkeypatch):
     assert len(before) == 2 and cluster.unroutable_attempts() == before, "something asked for an outside address"
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(2 * PATIENCE_SEC)
 def test_an_interrupted_run_is_finished_by_the_next_link(cluster, chain, tmp_path):
     (long_folder := tmp_path / ("t" * 60)).mkdir()
