@@ -31,6 +31,8 @@ class _Server:
         app.add_route(f"{base}/chat/completions", self._chat, methods=["POST"])
         app.add_route(f"{base}/completions", self._text, methods=["POST"])
         app.add_route(f"{base}/models", self._models, methods=["GET"])
+        # Connections inherit it. Otherwise a reply's body waits 40 ms for its headers to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._origin = "http://{}:{}".format(*listener.getsockname())
         # A keep-alive longer than any client's, or a request can meet a connection that is closing.
         config = uvicorn.Config(
