@@ -116,7 +116,8 @@ class SharedLearner(Learner):
         for datums in micro_batches:
             with torch.set_grad_enabled(backward):
                 flat = self._logprobs(datums)
-                pairs = list(zip(flat.split([datum.targets.size for datum in datums]), datums, strict=True))
+                sizes = [datum.targets.size for datum in datums]
+                pairs = list(zip(flat.split(sizes), datums, strict=True)) if datums else []
                 # The empty sum ties a micro-batch without datums to the graph.
                 summed = sum((datum_loss(*pair, loss) for pair in pairs if loss), flat[:0].sum())
             if backward:

@@ -1,6 +1,7 @@
 """The official SDK against a real server. Qwen3 ties its embeddings and runs on one rank, and Llama on two."""
 
 import json
+import os
 import time
 
 import httpx
@@ -43,7 +44,8 @@ def bob(server):
 
 
 def rest(tenant="ada"):
-    return tinker.RestClient(api_key=KEYS[tenant])
+    """The SDK would keep the address that it first found in the variable."""
+    return tinker.RestClient(base_url=os.environ["TINKER_BASE_URL"], api_key=KEYS[tenant])
 
 
 def datums(data):

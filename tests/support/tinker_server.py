@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -55,7 +56,7 @@ class Server:
         endpoint = self.folder / "endpoint.json"
         wait_until(lambda: endpoint.exists() or self.process.poll() is not None, 900)
         assert endpoint.exists(), self.log.read_text()
-        self.url = os.environ["TINKER_BASE_URL"] = json.loads(endpoint.read_text())["url"]
+        self.url = json.loads(endpoint.read_text())["url"]
         self.family.look()
 
     def files(self, path):
@@ -72,7 +73,8 @@ def serving(folder, model, ranks=1, *overrides):
     server = Server(folder, model, ranks, overrides)
     try:
         server.wait()
-        yield server
+        with patch.dict(os.environ, TINKER_BASE_URL=server.url):
+            yield server
     finally:
         server.process.terminate()
         try:
