@@ -79,8 +79,8 @@ def cookbook(python: str, folder: Path, recipe: str, metric: str, settings: str)
 
 
 def math_rl(python: str, folder: Path) -> bool:
-    settings = "env=arithmetic loss_fn=importance_sampling groups_per_batch=12 group_size=8 learning_rate=2e-4"
-    before, after = cookbook(python, folder, "math_rl", "env/all/reward/total", f"{settings} max_steps=16")
+    settings = "env=arithmetic loss_fn=importance_sampling groups_per_batch=12 group_size=8 learning_rate=3e-4"
+    before, after = cookbook(python, folder, "math_rl", "env/all/reward/total", f"{settings} max_steps=14")
     return after > before + 0.1
 
 

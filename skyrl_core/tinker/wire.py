@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tinker.proto import tinker_public_pb2 as proto
 
@@ -50,8 +50,8 @@ class Sampled:
             {"tokens": reply.token_ids, "logprobs": reply.logprobs, "stop_reason": reply.finish_reason}
             for reply in self.replies
         ]
-        prompt = self.prompt_logprobs and [None if math.isnan(each) else each for each in self.prompt_logprobs]
-        return {"type": "sample", "sequences": sequences, "prompt_logprobs": prompt}
+        prompt = [None if math.isnan(each) else each for each in self.prompt_logprobs or []]
+        return {"type": "sample", "sequences": sequences, "prompt_logprobs": prompt or None}
 
     def as_protobuf(self) -> bytes:
         message = proto.SampleResponse(prompt_logprobs=_raw(self.prompt_logprobs or [], "<f4"))
