@@ -9,6 +9,7 @@ from skyrl_core.config.base import is_under, leaves
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import ENGINE, HARBOR, OWN_AGENTS, for_both_models, suggestion, under
 from skyrl_core.config.terminal_bench import EXTRA_BODY_TYPES, TestShaper
+from skyrl_core.config.tool_use import DOCUMENTS, NEMO_GYM, STOCKROOM
 
 _ALGORITHM = "trainer.algorithm"
 
@@ -86,7 +87,8 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
         if key not in defaults or value != defaults[key] or any(is_under(other, key) for other in written)
     ]
     found: dict[str, list[str]] = {}
-    rules = [*NEVER_ACT.items(), *_in_algorithm(config), *_in_rewards(config), *_in_training(config, validates)]
+    rules = [*NEVER_ACT.items(), *_in_other_programs(config)]
+    rules += [*_in_algorithm(config), *_in_rewards(config), *_in_training(config, validates), *_in_tool_use(config)]
     for reason, prefixes in [*rules, *_in_engines(config, on_cpu), *_in_trials(config), *_in_publishing(config)]:
         for key in [key for key in unexplained if any(is_under(key, prefix) for prefix in prefixes)]:
             found.setdefault(reason, []).append(key)
@@ -94,6 +96,27 @@ def idle_keys(config: Config, *, on_cpu: bool = False, validates: bool = True) -
     if unread := config.terminal_bench_config.harbor.extra_body.keys() - EXTRA_BODY_TYPES.keys():
         found["the gateway does not read it"] = [f"{HARBOR}.extra_body.{name}" for name in sorted(unread)]
     return found
+
+
+def _in_other_programs(config: Config) -> Idle:
+    yield "only entrypoints.serve, and launch --serve, start a server", ["server"]
+    if not config.sft.enabled:
+        yield "this is no fine-tuning run", _but("enabled", "sft")
+        return
+    if config.data.val_data:
+        yield "data.val_data is given", ["sft.val_share"]
+    read = [
+        *under(ENGINE, "max_model_len custom_chat_template_chat_completion_path hf_overrides"),
+        *under("trainer", "algorithm.z_clip"),
+        *under("data", "train_data val_data"),
+        f"{HARBOR}.extra_body",
+    ]
+    of_rollouts = ["generator", "data", "rewards", "terminal_bench_config", "environment_class"]
+    of_rollouts += ["tools", "documents", "nemo_gym"]
+    of_rollouts += under("trainer", "algorithm ref critic fully_async watchdog placement.colocate_all eval_batch_size")
+    of_rollouts += under("trainer", "eval_holds_training policy_mini_batch_size update_epochs_per_batch")
+    keys = [key for key in leaves(config) if any(is_under(key, prefix) for prefix in of_rollouts)]
+    yield "fine-tuning plays no episodes", [key for key in keys if not any(is_under(key, prefix) for prefix in read)]
 
 
 def _in_algorithm(config: Config) -> Idle:
@@ -136,7 +159,7 @@ def _in_rewards(config: Config) -> Idle:
     if not rewards.judge.model:
         yield "there is no rewards.judge.model", _but("model", "rewards.judge")
     elif not rewards.judge.rubric:
-        own = config.environment_class in (HARBOR_ENVIRONMENT, *PROMPT_ENVIRONMENTS)
+        own = config.environment_class in (HARBOR_ENVIRONMENT, *PROMPT_ENVIRONMENTS, STOCKROOM, NEMO_GYM)
         yield "there is no rewards.judge.rubric", ["rewards.judge" if own else "rewards.judge.weight"]
     if not rewards.overlong.buffer_tokens:
         yield "the overlong buffer is 0", _but("buffer_tokens", "rewards.overlong")
@@ -183,6 +206,8 @@ def _in_training(config: Config, validates: bool) -> Idle:
             yield "trainer.logger names no tracker", ["trainer.tracker_commit_each_step"]
     if config.data.train_data:
         yield "data.train_data is given", ["data.generated_tasks"]
+    if config.environment_class != HARBOR_ENVIRONMENT:
+        yield "only Harbor's tasks come in kinds", ["data.generated_tasks.kind"]
     if not validates:
         keys = ["generator.eval_n_samples_per_prompt", f"{HARBOR}.eval_timeout_override_sec"]
         yield (
@@ -207,6 +232,22 @@ def _in_engines(config: Config, on_cpu: bool) -> Idle:
         yield "there is no GPU", keys + for_both_models("fsdp_config.cpu_offload")
     if config.trainer.placement.colocate_all:
         yield "shared GPUs sync over gloo", ["generator.weight_sync_backend"]
+
+
+def _in_tool_use(config: Config) -> Idle:
+    name = config.environment_class
+    unread = dict.fromkeys((HARBOR_ENVIRONMENT, *PROMPT_ENVIRONMENTS), "tools documents nemo_gym") | {
+        STOCKROOM: "documents nemo_gym data.prompts",
+        DOCUMENTS: "nemo_gym data.prompts",
+        NEMO_GYM: "tools documents data.prompts data.generated_tasks",
+    }
+    yield "this environment does not read it", unread.get(name, "").split()
+    if name in (STOCKROOM, DOCUMENTS, NEMO_GYM):
+        read = _OF_EVERY_ENVIRONMENT.split() + ["override_memory_mb", "override_storage_mb"] * (name == DOCUMENTS)
+        of_trials = [key for key in type(config.terminal_bench_config.harbor).model_fields if key not in read]
+        yield "the environment runs no Harbor trials", under(HARBOR, " ".join(of_trials))
+    if config.nemo_gym.agent_urls:
+        yield "nemo_gym.agent_urls is given", ["nemo_gym.head_url"]
 
 
 def _in_trials(config: Config) -> Idle:
@@ -261,6 +302,8 @@ def _in_publishing(config: Config) -> Idle:
 
 
 def warnings(config: Config) -> list[str]:
+    if config.sft.enabled:
+        return list(_loggers(config))
     return [*_token_limits(config), *_capacity(config), *_trials(config), *_error_lists(config), *_loggers(config)]
 
 
@@ -309,8 +352,6 @@ def _trials(config: Config) -> Iterator[str]:
             f"A trial may take {limit:g} s, and a worker is replaced if it finishes no group in "
             f"trainer.timeouts.rollout_sec={deadline:g}"
         )
-    if harbor.name not in OWN_AGENTS:
-        yield "The gateway refuses tools, streaming and stop strings: an agent that uses one is always masked"
 
 
 def _error_lists(config: Config) -> Iterator[str]:

@@ -159,7 +159,7 @@ class Learner:
     def _with_returns(
         self, samples: list[Sample], divergences: list[Tensor], settings: ReturnSettings
     ) -> tuple[list[Sample], dict[str, float]]:
-        coefficient, metrics = settings.kl_coefficient * self._kl_factor, {}
+        coefficient, metrics = settings.kl_coefficient * self._kl_factor, dict[str, float]()
         penalties = [coefficient * each for each in divergences] or [torch.zeros(s.targets) for s in samples]
         pairs = [
             token_advantages(float(sample.advantage), penalty, sample.start_values, settings)
@@ -291,6 +291,12 @@ class Learner:
     def logprobs(self, samples: Sequence[Sample]) -> list[float]:
         """Of every sampled token, in order."""
         return self._forward(samples, self.model, self._policy_scores, 2)[0].tolist()
+
+    def mean_logprob(self, mini_batch: MiniBatch) -> float:
+        """Over the targets of all ranks."""
+        return self._mean(
+            _joined([self._forward(batch, self.model, self._policy_scores, 2)[0] for batch in mini_batch])
+        )
 
     def export(self, folder: Path, *, adapter_only: bool = False) -> None:
         """Rank 0 writes."""
