@@ -61,7 +61,7 @@ def test_values_as_people_type_them(override, expected):
         ("data.train_data=[a", "data.train_data"),
         ("trainer.seed=${nowhere}", "nowhere"),
         ("+recipe=quikstart", "quickstart"),
-        ("trainer.policy_mini_batch_size=2", "must divide"),
+        ("trainer.policy_mini_batch_size=3", "must divide"),
         ("trainer.policy.fsdp_config.fsdp_size=0", "divide"),
         ("generator.engine_init_kwargs.kv_cache_dtpe=fp8", "Did you mean kv_cache_dtype?"),
         ("generator.engine_init_kwargs.max_model_length=99", "Did you mean max_model_len?"),

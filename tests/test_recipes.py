@@ -171,6 +171,7 @@ def test_every_other_key_acts_is_reported_or_is_refused(load):
         "engine_init_kwargs": "model_extra",
         "reasoning_effort": "template_variables",
         "model_info": "model_info",
+        "optimizer_kwargs": "optimizer_kwargs",
     }
     program, outcomes = names_in_the_program(), {}
     with (RECIPES / "other_keys.tsv").open() as table:
