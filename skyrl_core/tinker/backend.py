@@ -91,7 +91,7 @@ class Backend:
         if len(tokens) < 2:
             return []
         async with self._ranks:
-            if (number := snapshot and snapshot.number) != self._scorer_holds:
+            if (number := snapshot.number if snapshot else None) != self._scorer_holds:
                 method, arguments = "create", list[Any]([LoraSettings(1, 1, ())])
                 if snapshot:
                     method, arguments = "restore", [snapshot.lora, snapshot.folder, False]
@@ -110,7 +110,10 @@ class Backend:
         budget = max(sum(longest_micro_batch(trainer, longest)), longest)
         plans = [plan for plan in deal(episodes, len(self._fleet.ranks) // sharing, budget) for _ in range(sharing)]
         shares = [[[datums[episode.index] for episode in batch] for batch in plan] for plan in plans]
-        answers, found = await self._ask("run", [(key, share, loss, backward) for share in shares]), {}
+        answers, found = (
+            await self._ask("run", [(key, share, loss, backward) for share in shares]),
+            dict[int, NDArray](),
+        )
         for plan, (logprobs, _) in zip(plans, answers, strict=True):
             found |= dict(zip((episode.index for batch in plan for episode in batch), logprobs, strict=True))
         return [found[index].copy() for index in range(len(datums))], answers[0][1]  # a view would pin Ray's store

@@ -57,7 +57,7 @@ class _Tensor(Body):
         if self.sparse_crow_indices is None:
             return values.reshape(self.shape or -1)
         starts, columns = np.asarray(self.sparse_crow_indices), np.asarray(self.sparse_col_indices)
-        rows, width = self.shape or ()
+        rows, width = self.shape or []
         if not (len(starts) == rows + 1 and starts[0] == 0 and starts[-1] == len(columns) == len(values)):
             raise ValueError("its sparse indices do not fit its shape and values")
         if (starts[1:] < starts[:-1]).any() or not ((columns >= 0) & (columns < width)).all():
