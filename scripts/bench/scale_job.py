@@ -106,7 +106,7 @@ def scripted_cluster():
         from skyrl_core.training import fleet, loop
 
         script = json.loads(Path(os.environ["SCRIPT"]).read_text())
-        fleet.EngineActor, fleet.RankActor, loop.weight_sync = ScriptedEngine, IdleRank, NoWeightSync
+        fleet.EngineActor, fleet.Fleet.rank_actor, loop.weight_sync = ScriptedEngine, IdleRank, NoWeightSync
         fleet.engine_settings = lambda *_: script
         yield logs
 

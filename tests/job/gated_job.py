@@ -47,7 +47,7 @@ def add_gates():
             finally:
                 del weights.full
 
-    fleet.RankActor = RankActor
+    fleet.Fleet.rank_actor = RankActor
 
 
 real_cluster = job.ray_cluster

@@ -93,7 +93,7 @@ def script():
             await asyncio.sleep(0.01)
         return await real_next_batch(self)
 
-    fleet.EngineActor, fleet.RankActor, loop.weight_sync = ScriptedEngineActor, Rank, NoWeightSync
+    fleet.EngineActor, fleet.Fleet.rank_actor, loop.weight_sync = ScriptedEngineActor, Rank, NoWeightSync
     rollouts.Rollouts.next_batch = next_batch
 
 
