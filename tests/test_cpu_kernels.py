@@ -9,17 +9,21 @@ from skyrl_core.inference.cpu import attention, sampling
 
 
 @pytest.mark.parametrize("window", [-1, 5])
-def test_paged_attention_with_mixed_prefill_and_decode(window):
+@pytest.mark.parametrize("sharing", [False, True])
+def test_paged_attention_with_mixed_prefill_and_decode(window, sharing):
     torch.manual_seed(0)
-    lengths, queries, block = [9, 300, 20, 3, 11], [9, 1, 6, 1, 1], 4
-    table = torch.randperm(5 * 75).view(5, 75).int()
-    key_cache, value_cache = torch.randn(2, 5 * 75, 2, block, 8)
+    lengths, queries, block = [9, 300, 20, 3, 11, 280, 500, 299, 290, 295, 330], [9, 1, 6, 1, 1, 1, 1, 7, 1, 1, 1], 4
+    table = torch.randperm(len(lengths) * 125).view(-1, 125).int()
+    if sharing:  # request 5 writes the last token of a block that the others have too
+        table[[5, 6, 7], :70], table[9, :66] = table[1, :70].clone(), table[8, :66]
+    key_cache, value_cache = torch.randn(2, table.numel(), 2, block, 8)
+    keys, values = torch.randn(2, table.numel() * block, 2, 8)
     query = torch.randn(sum(queries), 6, 8)
     starts = torch.tensor([0, *queries]).cumsum(0).int()
     expected = []
     for request, (length, count) in enumerate(zip(lengths, queries, strict=True)):
-        key, value = torch.randn(2, length, 2, 8)
         slots = table[request, torch.arange(length) // block].long() * block + torch.arange(length) % block
+        key, value = keys[slots], values[slots]
         attention.cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, "vec")
         for offset in range(count):
             end = length - count + offset + 1
@@ -28,7 +32,9 @@ def test_paged_attention_with_mixed_prefill_and_decode(window):
             weights = (torch.einsum("hd,khd->hk", query[starts[request] + offset].double(), k) * 0.3).softmax(-1)
             expected.append(torch.einsum("hk,khd->hd", weights, v))
     output = torch.empty_like(query)
-    plan = attention.cpu_attn_get_scheduler_metadata(num_reqs=5, seq_lens=torch.tensor(lengths), query_start_loc=starts)
+    plan = attention.cpu_attn_get_scheduler_metadata(
+        num_reqs=len(lengths), seq_lens=torch.tensor(lengths), query_start_loc=starts
+    )
     attention.cpu_attention_with_kv_cache(
         query=query,
         key_cache=key_cache,
@@ -44,6 +50,9 @@ def test_paged_attention_with_mixed_prefill_and_decode(window):
         s_aux=None,
     )
     torch.testing.assert_close(output, torch.stack(expected).float())
+    cohorts = plan.cohorts(table, key_cache, 6, window)
+    read_once = sum(len(cohort.tokens) for cohort in cohorts if cohort.shared_pages is not None)
+    assert read_once == (5 if sharing and window < 0 else 0)
 
 
 def test_truncation_keeps_what_transformers_keeps():
