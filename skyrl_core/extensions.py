@@ -32,8 +32,9 @@ async def in_own_thread[T](function: Callable[..., T], *arguments: Any) -> T:
         if result.set_running_or_notify_cancel():
             try:
                 result.set_result(function(*arguments))
-            except BaseException as error:  # its `sys.exit` must not end the worker
-                result.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+            except BaseException as error:  # `sys.exit` would end the worker, and a `StopIteration` would never arrive
+                travels = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                result.set_exception(error if travels else RuntimeError(repr(error)))
 
     Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(result)

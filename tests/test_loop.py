@@ -1,11 +1,13 @@
 """What the loop does about lost actors, slow episodes and runs that go wrong."""
 
 import asyncio
+import json
 from collections import Counter
 
 import pytest
 
 from skyrl_core.errors import ActorLostError, RunError
+from skyrl_core.tracking.checkpoints import read_checkpoint
 from skyrl_core.training import sync
 from tests.support.in_process import Run
 
@@ -163,6 +165,63 @@ async def test_restarts_of_the_learner_are_bounded(run):
     assert len(run.actors["learner-0"]) == 3
 
 
+async def test_a_signal_abandons_the_step_in_training_and_the_checkpoint_has_its_groups(run):
+    async def train(stop_file):
+        if run.sent == 1:
+            training.cancel()
+            while not stop_file.exists():
+                await asyncio.sleep(0.01)
+
+    run.hooks["train"] = train
+    await asyncio.wait([training := asyncio.create_task(run("trainer.ckpt_interval=9"))])
+    state = read_checkpoint(run.path / "checkpoints/global_step_1").state
+    assert training.cancelled() and [row["step"] for row in run.metrics] == [1]
+    assert sum(bool(group.summary) for group in state.open_groups) >= 2
+
+
+async def test_a_second_ctrl_c_gives_up_a_checkpoint_that_hangs(run):
+    async def train(_):
+        training.cancel()
+
+    async def save(_):
+        run.loop.hurry()
+        await forever()
+
+    run.hooks |= {"train": train, "save": save}
+    await asyncio.wait([training := asyncio.create_task(run("trainer.ckpt_interval=9"))])
+    assert training.cancelled() and not list(run.path.glob("checkpoints/*/*"))
+
+
+@pytest.mark.parametrize("how", ["dies", "hangs"])
+async def test_episodes_wait_for_the_successor_of_a_lost_reward_model(run, tiny_qwen, how):
+    async def score(_):
+        if run.sent == 1:
+            strike(run.actors["reward-model"][0], how)
+
+    run.hooks["score"] = score
+    await run(IMPATIENT, f"rewards.model.path={tiny_qwen}", f"{ASYNC}.max_staleness_steps=0")
+    assert_nothing_lost(run)
+    assert len(run.actors["reward-model"]) == 2
+
+
+async def test_fine_tuning_that_loses_a_rank_goes_on_with_the_rows_after_its_checkpoint(run, tmp_path):
+    chats = [[{"role": "user", "content": "?"}, {"role": "assistant", "content": "z" * n}] for n in range(1, 9)]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+
+    async def train(_):
+        if len(run.actors["learner-0"]) == 1 and len(run.trained) == 3:
+            while not (run.path / "checkpoints/global_step_2").exists():
+                await asyncio.sleep(0.01)
+            run.actors["learner-0"][0].kill()
+            await forever()
+
+    run.hooks["train"] = train
+    await run("+recipe=sft", f"data.train_data=[{tmp_path}/chats.jsonl]", "sft.val_share=0", "trainer.ckpt_interval=2")
+    first, second, undone, third, fourth = run.trained
+    assert undone == third and len({*first, *second, *third, *fourth}) == 8
+    assert [row["step"] for row in run.metrics] == [1, 2, 3, 4]
+
+
 async def test_an_evaluation_leaves_training_half_the_trial_slots(run):
     playing, most = set(), Counter()
 
@@ -237,9 +296,9 @@ async def test_an_evaluation_that_holds_training_measures_one_version(run):
 @pytest.mark.parametrize(
     ("point", "options", "expected"),
     [
-        ("start", [], ["starting (", "Sandboxes start slowly"]),
+        ("start", [], ["starting (", "its first request"]),
         ("start", [f"{HARBOR}.n_concurrent_trials=1"], ["queued (", f"raise {HARBOR}.n_concurrent_trials"]),
-        ("verify", [], ["verifying (", "verifier_override_timeout_sec"]),
+        ("verify", [], ["verifying (", "Scoring takes the time"]),
         ("retry", [f"{HARBOR}={{max_retries:1,min_wait_sec:60}}"], ["retried after Outage (", "max_retries"]),
     ],
 )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from contextlib import AsyncExitStack, suppress
 from types import SimpleNamespace
 
 import aiohttp
@@ -127,9 +128,15 @@ async def test_one_address_serves_every_worker_and_no_stranger(gym, tmp_path):
         episodes, _ = await play(task, name, 3)
         return {engines[0].tokenizer.decode(turn.reply.token_ids) for episode in episodes for turn in episode.turns}
 
-    async with worker_for(config, tmp_path, engines[1], index=1) as second, aiohttp.ClientSession() as session:
+    async def is_served():
+        with suppress(aiohttp.ClientConnectionError):
+            async with session.post(gym.policy, data="{}") as response:
+                return response.status == 410
+
+    async with AsyncExitStack() as later, aiohttp.ClientSession() as session:
         async with worker_for(config, tmp_path, engines[0]) as first:
             await said(first, "holds the address")
+            second = await later.enter_async_context(worker_for(config, tmp_path, engines[1], index=1))
             assert await asyncio.gather(said(first, "a"), said(second, "b")) == [
                 {"first<|im_end|>"},
                 {"second<|im_end|>"},
@@ -139,7 +146,10 @@ async def test_one_address_serves_every_worker_and_no_stranger(gym, tmp_path):
             for body, status in [*bodies, ("{", 400), ('{"user": 1}', 400)]:
                 async with session.post(gym.policy, data=body) as response:
                     assert response.status == status and (await response.json())["error"]["message"]
-        assert await said(second, "takes the address over") == {"second<|im_end|>"}
+        async with asyncio.timeout(30):  # no new episode is needed to take the address over
+            while not await is_served():
+                await asyncio.sleep(0.1)
+        assert await said(second, "c") == {"second<|im_end|>"}
 
 
 async def test_rows_and_servers_are_checked_before_the_run(gym):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import shutil
+import sys
 import threading
 
 import pytest
@@ -14,6 +15,7 @@ from skyrl_core.config import rewards
 from skyrl_core.config.schema import Config
 from skyrl_core.config.terminal_bench import Harbor
 from skyrl_core.errors import UserError
+from skyrl_core.extensions import in_own_thread
 from skyrl_core.gateway.record import TokenRecord
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.inference.reward_model import RewardModel
@@ -125,6 +127,24 @@ async def test_a_reward_model_that_is_away_hangs_or_fails_masks(reward, scorer):
     for model in (None, lambda _: asyncio.Event().wait(), lambda messages: actor.score(messages * 9)):
         episode = await reward({"model": {"path": "scorer", "timeout_sec": 0.05}}, model=model)
         assert (episode.reward, episode.treatment, episode.error) == (None, "mask", "RewardModelError")
+
+
+async def test_a_reward_model_whose_pass_hangs_fails_its_ping(monkeypatch):
+    actor, release = RewardModel(rewards.RewardModel(timeout_sec=0.05)), threading.Event()
+    monkeypatch.setattr(actor, "_score", lambda _: release.wait(60))
+    scoring = asyncio.create_task(actor.score(CHAT))
+    with pytest.raises(TimeoutError, match=r"timeout_sec=0\.05"):
+        while not scoring.done():
+            await asyncio.gather(actor.ping(), asyncio.sleep(0.01))
+    release.set()
+    await scoring
+    await actor.ping()
+
+
+@pytest.mark.parametrize("function", [sys.exit, iter(()).__next__])
+async def test_an_exit_or_a_stop_iteration_in_a_users_function_arrives_as_an_error(function):
+    with pytest.raises(RuntimeError, match=r"SystemExit|StopIteration"):
+        await asyncio.wait_for(in_own_thread(function), 30)
 
 
 async def test_a_model_without_a_trained_head_is_refused(scorer):

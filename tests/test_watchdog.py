@@ -51,11 +51,26 @@ def test_it_warns_of_a_trend_once_and_across_a_resume(change, expected):
 
 def test_the_original_stall_is_put_down_to_timeouts_and_stragglers():
     endings = {"errors/AgentTimeoutError/passthrough": 36, "treatments/passthrough": 40}
-    text = "\n".join(
-        explain_rollouts(Counter(ended=60, generating=20), Counter(generating=90, acting=10), Counter(), endings)
-    )
+    episodes, seconds = Counter(ended=60, generating=20), Counter(generating=90, acting=10)
+    text = "\n".join(explain_rollouts(CONFIG, episodes, seconds, Counter(), endings))
     for expected in ("generating 90%", "num_inference_engines", "group_deadline_sec", "Most episodes run out of time"):
         assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("recipe", "phase", "expected"),
+    [
+        ("quickstart", "starting", "Sandboxes start slowly"),
+        ("quickstart", "verifying", "verifier_override_timeout_sec"),
+        ("quickstart", "acting", "max_episodes"),
+        ("tools", "acting", "tools.max_turns"),
+        ("documents", "verifying", "time: raise rewards.judge.max_concurrent"),
+        ("nemo_gym", "acting", "nemo_gym.timeout_sec"),
+    ],
+)
+def test_the_advice_is_for_the_runs_own_environment(recipe, phase, expected):
+    config = load_config([f"+recipe={recipe}", *["rewards.judge.model=openai/judge"] * (recipe == "documents")])
+    assert expected in explain_rollouts(config, Counter([phase]), Counter([phase]), Counter(), {})[-1]
 
 
 def test_lengths_of_dropped_and_trained_episodes():

@@ -30,6 +30,7 @@ from skyrl_core.gateway.server import MAX_BODY_BYTES
 
 _TICKET = re.compile(r"([0-9a-f]{16})-[0-9a-f]{32}")
 _BACKLOG = 4096
+_TAKEOVER_SEC = 1.0
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Relay:
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, keepalive_timeout=3600)
         self._opening, self._holds_address = asyncio.Lock(), False
         self._session: aiohttp.ClientSession | None = None
+        self._standing_by = asyncio.create_task(self._stand_by())
 
     @asynccontextmanager
     async def visit(self, api_base: str) -> AsyncIterator[Visit]:
@@ -67,7 +69,16 @@ class Relay:
         finally:
             del self._visits[visit.ticket]
 
+    async def _stand_by(self) -> None:
+        """If the worker that has the address is lost, all running episodes wait, and no new one may come to bind it."""
+        while not self._holds_address:
+            await asyncio.sleep(_TAKEOVER_SEC)
+            with suppress(OSError):  # an episode meets the same error, and reports it
+                await self._open()
+
     async def close(self) -> None:
+        async with self._opening:
+            self._standing_by.cancel()
         if self._session:
             await self._runner.cleanup()
             await self._session.close()
@@ -83,7 +94,7 @@ class Relay:
                 await web.SockSite(self._runner, door, backlog=_BACKLOG).start()
                 connector = aiohttp.TCPConnector(limit=0)
                 self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
-            if not self._holds_address:  # tried for each episode, since the worker that had it may be gone
+            if not self._holds_address:
                 with suppress(OSError):
                     await web.SockSite(self._runner, socket.create_server(self._address), backlog=_BACKLOG).start()
                     self._holds_address = True

@@ -1,6 +1,7 @@
 """A sequence-classification model that scores conversations, one at a time. The job runs it as a Ray actor."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ class RewardModel:
         if log_file:
             redirect_output(log_file)
         self._settings, self._thread = settings, ThreadPoolExecutor(1)
+        self._busy_since: float | None = None
 
     async def start(self, folder: str) -> None:
         import torch
@@ -46,7 +48,14 @@ class RewardModel:
         self._most_tokens = min(filter(None, (positions, self._tokenizer.model_max_length)))
 
     async def score(self, messages: list[Message]) -> float:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._score, messages)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._timed_score, messages)
+
+    def _timed_score(self, messages: list[Message]) -> float:
+        self._busy_since = time.monotonic()
+        try:
+            return self._score(messages)
+        finally:
+            self._busy_since = None
 
     def _score(self, messages: list[Message]) -> float:
         import torch
@@ -68,4 +77,6 @@ class RewardModel:
         return self._tokenizer("\n\n".join(earlier), reply, split_special_tokens=True)
 
     async def ping(self) -> None:
-        """That it answers shows that the process is alive."""
+        """A pass that hangs cannot be cancelled, and every later one would queue behind it."""
+        if (since := self._busy_since) is not None and time.monotonic() - since > self._settings.timeout_sec:
+            raise TimeoutError(f"one score has taken over rewards.model.timeout_sec={self._settings.timeout_sec:g}")

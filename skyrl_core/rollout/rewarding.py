@@ -5,11 +5,13 @@ import inspect
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from skyrl_core.algorithms.rewards import after_being_cut, as_reward, overlong_penalty, reply_span
 from skyrl_core.config.schema import Config
+from skyrl_core.errors import ActorLostError
 from skyrl_core.extensions import in_own_thread, load_extension
 from skyrl_core.gateway.chat_log import ChatLog
 from skyrl_core.rollout.judge import Judge
@@ -92,9 +94,11 @@ class Rewarder:
 
     async def _ask_model(self, episode: FinishedEpisode) -> float:
         async with asyncio.timeout(self._settings.model.timeout_sec):
-            while self.model is None:
+            while True:
+                if self.model is not None:
+                    with suppress(ActorLostError):  # its successor is asked
+                        return await self.model(episode.messages)
                 await asyncio.sleep(_POLL_SEC)
-            return await self.model(episode.messages)
 
     async def _ask_judge(self, episode: FinishedEpisode) -> float:
         material: dict[str, Any] = {"conversation": episode.messages}

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from skyrl_core.config.schema import Config
 from skyrl_core.config.support import HARBOR
+from skyrl_core.config.tool_use import DOCUMENTS, NEMO_GYM, STOCKROOM
 from skyrl_core.errors import RunError
 from skyrl_core.tracking.metrics import why_no_update
 from skyrl_core.trajectory import GROUP_DEADLINE, WORKER_LOST, GroupSummary
@@ -15,18 +16,6 @@ _FEWEST_EPISODES = 256
 _TREND_STEPS = 3
 _COLLAPSED_SHARE = 0.1
 _HARMLESS_GAP = 0.1
-_ADVICE = {
-    "queued": f"Episodes wait for a trial slot: raise {HARBOR}.n_concurrent_trials, or lower "
-    "trainer.fully_async.num_parallel_generation_workers so that the oldest groups finish sooner",
-    "starting": f"Sandboxes start slowly: look at their provider, build images beforehand, or lower "
-    f"{HARBOR}.n_concurrent_trials",
-    "generating": "The engines are the limit: raise generator.num_inference_engines, or lower "
-    f"{HARBOR}.n_concurrent_trials or generator.sampling_params.max_generate_length",
-    "acting": f"Commands or the agent's own code take the time: lower {HARBOR}.max_episodes or override_timeout_sec, "
-    "or raise generator.num_rollout_workers if their processes are busy",
-    "verifying": f"Verifiers take the time: lower {HARBOR}.verifier_override_timeout_sec",
-    "retrying": f"Episodes wait to be retried: mend the error's cause, or lower {HARBOR}.max_retries or max_wait_sec",
-}
 
 
 class Watchdog:
@@ -92,10 +81,10 @@ class Watchdog:
 
 
 def explain_rollouts(
-    episodes: Counter[str], seconds: Counter[str], retried: Counter[str], endings: Mapping[str, float]
+    config: Config, episodes: Counter[str], seconds: Counter[str], retried: Counter[str], endings: Mapping[str, float]
 ) -> list[str]:
     """From the running groups' episodes by phase, their time and retries, and how other groups have ended."""
-    lines = []
+    lines, advice = [], _advice(config)
     total = seconds.total()
     if total:
         shares = ", ".join(
@@ -108,15 +97,43 @@ def explain_rollouts(
     if errors:
         lines.append(f"Errors in the groups that have ended: {_listed(errors)}")
     if total:
-        lines.append(_ADVICE[seconds.most_common(1)[0][0]])
+        lines.append(advice[seconds.most_common(1)[0][0]])
     if episodes["ended"] > episodes.total() / 2:
         lines.append("Groups wait for their slowest episodes: set trainer.fully_async.group_deadline_sec")
     timeouts = sum(count for name, count in errors.items() if name.startswith("AgentTimeoutError"))
     if timeouts > sum(count for key, count in endings.items() if key.startswith("treatments/")) / 2:
-        lines.append(
-            f"Most episodes run out of time: lower {HARBOR}.n_concurrent_trials, or raise override_timeout_sec"
-        )
+        lines.append(advice["timeouts"])
     return lines
+
+
+def _advice(config: Config) -> dict[str, str]:
+    """By phase. It names only settings that this run reads."""
+    name, rewards, fewer = config.environment_class, config.rewards, f"lower {HARBOR}.n_concurrent_trials"
+    starting = f"The environment takes long to reach its first request: look at what it sets up, or {fewer}"
+    limits, scoring = ["the environment's limit on turns", "its time limit"], []
+    if name == Config().environment_class:
+        starting = f"Sandboxes start slowly: look at their provider, build images beforehand, or {fewer}"
+        limits = [f"{HARBOR}.max_episodes", f"{HARBOR}.override_timeout_sec"]
+        scoring.append(f"lower {HARBOR}.verifier_override_timeout_sec")
+    elif name in (STOCKROOM, DOCUMENTS):
+        limits = ["tools.max_turns", "tools.episode_timeout_sec"]
+    elif name == NEMO_GYM:
+        limits = ["the limit on steps of Gym's agent", "nemo_gym.timeout_sec"]
+    scoring += ["raise rewards.judge.max_concurrent"] * bool(rewards.judge.model)
+    scoring += ["set rewards.model.use_gpu"] * bool(rewards.model.path and not rewards.model.use_gpu)
+    scoring += ["speed up rewards.function.path"] * bool(rewards.function.path)
+    return {
+        "queued": f"Episodes wait for a trial slot: raise {HARBOR}.n_concurrent_trials, or lower "
+        "trainer.fully_async.num_parallel_generation_workers so that the oldest groups finish sooner",
+        "starting": starting,
+        "generating": f"The engines are the limit: raise generator.num_inference_engines, or {fewer} or "
+        "generator.sampling_params.max_generate_length",
+        "acting": f"Commands or the agent's own code take the time: lower {' or '.join(limits)}, or raise "
+        "generator.num_rollout_workers if their processes are busy",
+        "verifying": f"Scoring takes the time: {', or '.join(scoring) or 'look at what grades the episodes'}",
+        "retrying": f"Episodes wait to be retried: mend the cause, or lower {HARBOR}.max_retries or max_wait_sec",
+        "timeouts": f"Most episodes run out of time: {fewer}, or raise {limits[1]}",
+    }
 
 
 def _listed(counts: Counter[str], most: int = 4) -> str:

@@ -235,5 +235,6 @@ class TrainingLoop(Steps):
                 ]
                 if not self._learner.locked():
                     now = sum(await self.fleet.workers.ask_all("activity"), Activity.of([]))
-                    lines += explain_rollouts(now.episodes, now.seconds, now.retried, self.rollouts.endings())
+                    endings = self.rollouts.endings()
+                    lines += explain_rollouts(self._config, now.episodes, now.seconds, now.retried, endings)
                 logger.warning("\n  ".join(lines))

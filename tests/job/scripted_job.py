@@ -29,6 +29,7 @@ class TwoQuestions:
         return [Task(str(number), "") for number in range(5 if split == "train" else 1)]
 
     async def run(self, task, name, api_base):
+        assert isinstance(asyncio.get_running_loop(), asyncio.SelectorEventLoop), "uvloop aborts under sandboxes' churn"
         messages = []
         for question in (f"Task {task.id}", "And then?"):
             messages.append({"role": "user", "content": question})

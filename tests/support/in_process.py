@@ -18,6 +18,8 @@ from skyrl_core.rollout.phases import enter_phase
 from skyrl_core.tracking.progress import Progress
 from skyrl_core.tracking.run_folder import RunFolder
 from skyrl_core.training import fleet, pool, worker_actor
+from skyrl_core.training.fine_tuning import FineTuning
+from skyrl_core.training.job import load_examples
 from skyrl_core.training.layout import Node, plan_layout
 from skyrl_core.training.loop import TrainingLoop
 from skyrl_core.training.model_source import find_model
@@ -108,7 +110,7 @@ class Rank:
         async with self._busy:
             pass
 
-    start = export = ping
+    start = export = load = ping
 
     async def connect(self, engines, alarm):
         self._engines = engines
@@ -135,10 +137,32 @@ class Rank:
         return [-1.0 for branch in branches for _ in branch[0].reply.token_ids]
 
     async def train(self, plans, rates, stop_file):
-        await CURRENT.run.reached("train", plans)
-        tokens = sum(episode.length for plan in plans for batch in plan for episode in batch)
-        metrics = {"policy/lr": rates.policy, "policy/entropy": 0.1}
-        return metrics | {"policy/updated": float(bool(tokens)), "policy/trained_tokens": tokens}
+        lengths = [episode.length for plan in plans for batch in plan for episode in batch]
+        await CURRENT.run.reached("train", stop_file)
+        if stop_file.exists():
+            return None
+        CURRENT.run.trained.append(lengths)
+        metrics = {"policy/lr": rates.policy, "policy/entropy": 0.1, "policy/loss": 1.0, "policy/grad_norm": 1.0}
+        return metrics | {"policy/updated": float(bool(lengths)), "policy/trained_tokens": sum(lengths)}
+
+    async def save(self, folder):
+        await CURRENT.run.reached("save", folder)
+        folder.mkdir()
+        (folder / "rank_0.json").write_text("{}")
+
+
+class Scorer:
+    def __init__(self, *_):
+        pass
+
+    async def score(self, messages):
+        await CURRENT.run.reached("score", messages)
+        return 0.0
+
+    async def ping(self, *_):
+        pass
+
+    start = ping
 
 
 class Questions:
@@ -167,7 +191,8 @@ class Run:
         self.path, self._model, CURRENT.run = folder / "run", model, self
         self.hooks, self.actors, self.discarded = {}, defaultdict(list), []
         self.sent = self.groups_built = 0
-        kinds = {fleet.EngineActor: Engine, fleet.RankActor: Rank}
+        self.trained = []  # the lengths of each update's episodes
+        kinds = {fleet.EngineActor: Engine, fleet.RankActor: Rank, fleet.RewardModel: Scorer}
 
         def spawn(actors, kind, name, peers, arguments, options):
             self.actors[name].append(handle := Handle(kinds.get(kind, kind)(*arguments, Path())))
@@ -210,10 +235,13 @@ class Run:
 
         def new_loop(start):
             rest = folder, Progress("INFO"), start, Publisher(config, folder.path)
+            if config.sft.enabled:
+                return FineTuning(config, model, new_fleet(), load_examples(config, model), *rest)
             return TrainingLoop(config, model, new_fleet(), train, val, *rest)
 
         try:
-            await RestartingLoop(config, new_loop, folder, Start("", "")).run()
+            self.loop = RestartingLoop(config, new_loop, folder, Start("", ""))
+            await self.loop.run()
         except Exception as error:
             raise first_cause(error) from None
         finally:
