@@ -102,7 +102,10 @@ class _Allocation:
         """The run's own word counts before the exit status, since a driver can be killed as it publishes."""
         stop = self._stop.result() if self._stop.done() else None
         if code == 0 or "completed" in said[:1]:
-            return "completed", "the run is complete" if self._job.trains else "the check passed"
+            return (
+                "completed",
+                "the check passed" if self._job.program == "entrypoints.check" else "the run is complete",
+            )
         if stop and (stop[0] == "failed" or code in (130, -signal.SIGUSR1)):
             return stop
         if said:

@@ -79,7 +79,8 @@ class Cluster:
     def unroutable_attempts(self):
         """By any process on either node so far. The nodes have a route only to each other."""
         program = "from tests.support.loopback_only import *; print(unroutable_attempts())"
-        nodes = [process for process in self.init.children() if process.name() == "slurmd"]
+        # A daemon's first forks stay for a moment, as zombies.
+        nodes = [p for p in self.init.children() if p.name() == "slurmd" and p.status() != psutil.STATUS_ZOMBIE]
         commands = [["nsenter", f"--target={node.pid}", "--net", sys.executable, "-c", program] for node in nodes]
         return [int(subprocess.check_output(command, cwd=ROOT)) for command in commands]
 
