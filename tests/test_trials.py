@@ -296,7 +296,8 @@ async def test_tasks_that_take_a_look_are_not_solved_by_idling_or_cheating(play,
 
 def test_demonstrations_show_what_the_terminal_showed(tmp_path):
     file = tmp_path / "chats.jsonl"
-    assert demonstrate.main([str(file), f"experiments_dir={tmp_path}", "data.generated_tasks.train=4"]) == 0
+    options = ["data.generated_tasks.train=4", "terminal_bench_config.harbor.max_episodes=4"]
+    assert demonstrate.main([str(file), f"experiments_dir={tmp_path}", *options]) == 0
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     assert [(row["reward"], len(row["messages"])) for row in rows] == [(1, 8)] * 4
     for row in rows[:3]:

@@ -17,7 +17,7 @@ trainer:
   fully_async:
     max_staleness_steps: 1
   train_batch_size: 4
-  micro_train_batch_size_per_gpu: 8
+  micro_train_batch_size_per_gpu: 16
   gradient_checkpointing: false
   max_steps: 16
   eval_before_train: false
@@ -45,13 +45,13 @@ data:
   generated_tasks:
     kind: looking
     train: 200
-    val: 100
+    val: 200
 
 terminal_bench_config:
   harbor:
     name: terminus-2
     environment_type: bubblewrap
-    max_episodes: 4
+    max_episodes: 2  # a look and an action
     override_timeout_sec: 1800
     eval_timeout_override_sec: 1800
     enable_summarize: false

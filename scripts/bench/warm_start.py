@@ -15,7 +15,8 @@ from skyrl_core.process import stop_phoning_home
 from skyrl_core.transcripts import Transcripts
 from tests.support.jobs import read_lines
 
-DEMONSTRATIONS, SFT_STEPS, PARSE_TASKS = 64, range(12, 49, 4), 24
+DEMONSTRATIONS, SFT_STEPS, PARSE_TASKS = 64, range(4, 49, 2), 40
+STEPS_A_START = 12
 LEAST_PARSED, LEAST_GAIN = 0.95, 0.15
 RECIPE = "+recipe=terminus_cpu"
 
@@ -34,6 +35,10 @@ def evaluated(name, model, *overrides):
     return root / name
 
 
+def success(folder):
+    return json.loads((folder / "evaluation.json").read_text())["scores"]["mean_reward"]
+
+
 def parsed_share(folder):
     from environments.terminal_bench.terminus import StrictParser
 
@@ -45,10 +50,17 @@ def warm_start(data):
     for steps in SFT_STEPS:
         if not (model := root / f"sft/exports/global_step_{steps}/policy").exists():
             constant = "trainer.policy.optimizer_config.scheduler=constant"
-            size = f"trainer={{run_name:sft,max_steps:{steps},epochs:9,train_batch_size:4,max_ckpts_to_keep:1}}"
-            run("sft", f"data.train_data=[{data}]", size, constant, "trainer.gradient_checkpointing=false")
-        share = parsed_share(evaluated(f"parse-{steps}", model, f"data.generated_tasks.val={PARSE_TASKS}"))
-        print(f"After {steps} steps of fine-tuning, {share:.0%} of the replies parse", flush=True)
+            until = -(-steps // STEPS_A_START) * STEPS_A_START
+            size = (
+                f"trainer={{run_name:sft,max_steps:{until},epochs:9,train_batch_size:4,gradient_checkpointing:false}}"
+            )
+            saving = f"trainer={{hf_save_interval:{SFT_STEPS.step},max_ckpts_to_keep:1}}"
+            run("sft", f"data.train_data=[{data}]", size, constant, saving)
+        folder = evaluated(f"parse-{steps}", model, "trainer.seed=2", f"data.generated_tasks.val={PARSE_TASKS}")
+        share, solved = parsed_share(folder), success(folder)["value"]
+        print(
+            f"After {steps} steps of fine-tuning, {share:.0%} of the replies parse and {solved:.0%} of the tasks pass"
+        )
         if share >= LEAST_PARSED:
             return model
     sys.exit("Missed: the warm start never taught the format")
@@ -60,13 +72,15 @@ if __name__ == "__main__":
     stop_phoning_home()
     (root := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)
     if not (demonstrations := root / "demonstrations.jsonl").exists():
-        run("demonstrate", str(demonstrations), RECIPE, f"data.generated_tasks.train={DEMONSTRATIONS}")
+        # Other tasks than RL's, and so few at once that each command has ended when its screen is read.
+        options = ["trainer.seed=1", "terminal_bench_config.harbor.n_concurrent_trials=4"]
+        run("demonstrate", str(demonstrations), RECIPE, f"data.generated_tasks.train={DEMONSTRATIONS}", *options)
     start = warm_start(demonstrations)
-    folders = [evaluated("before", start)]
+    before = success(evaluated("before", start))
     run("main", RECIPE, f"trainer.policy.model.path={start}", "trainer.run_name=rl")
     steps = read_lines(root / "rl/metrics.jsonl")
-    folders.append(evaluated("after", root / f"rl/exports/global_step_{steps[-1]['step']}/policy"))
-    before, after = (json.loads((f / "evaluation.json").read_text())["scores"]["mean_reward"] for f in folders)
+    last = steps[-1]["step"]
+    after = success(evaluated(f"after-{last}", root / f"rl/exports/global_step_{last}/policy"))
     print("Training reward:", *(f"{row['reward/avg_raw_reward']:.2f}" for row in steps))
     for name, score in (("before", before), ("after", after)):
         print(
