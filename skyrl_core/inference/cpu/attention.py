@@ -38,7 +38,7 @@ class Batch:
             for request, length in enumerate(self.lengths):
                 if self._queries(request) == 1 and window <= 0 and length > _LEAST_SHARED_TOKENS + block_size:
                     decoding[families[request]].append(request)
-            shared = {}
+            shared: dict[int, tuple[int, int]] = {}
             for family, requests in decoding.items():
                 if len(requests) > 1:
                     table = block_table[requests, : (min(self.lengths[each] for each in requests) - 1) // block_size]
