@@ -6,6 +6,7 @@ Each line of a task's solution/solve.sh is one turn. With no recipe, it uses +re
 """
 
 import json
+import logging
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -34,6 +35,7 @@ def _demonstrate(names: list[str], config: "Config") -> str:
     from environments.terminal_bench.environment import TerminalBench
     from environments.terminal_bench.tasks import refuse
 
+    logging.getLogger("LiteLLM").setLevel(logging.ERROR)  # it warns about the model's prices
     tasks = TerminalBench.load_tasks(config, "train")
     lacking = [task.id for task in tasks if not Path(task.source, "solution/solve.sh").is_file()]
     refuse([(name, "no solution/solve.sh") for name in lacking], "Some tasks cannot be demonstrated")

@@ -9,18 +9,18 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from unittest.mock import patch
 
 import psutil
 
 from skyrl_core.errors import UserError
-from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
+from skyrl_core.process import STOP_SIGNALS, noting_signals, stop_phoning_home
 from skyrl_core.training.layout import Node
 
 # Only requests and summaries travel through Ray. Tokens go by file, and weights by broadcast.
 OBJECT_STORE_BYTES = 512 * 2**20
 _INSPECTION_SEC = 300
-_QUIET = {"log_to_driver": False, "logging_level": logging.ERROR, "configure_logging": False}
 
 
 @contextmanager
@@ -67,14 +67,30 @@ def _inspect_node(shared_paths: Sequence[str]) -> tuple[list[str], int | None]:
     return [path for path in shared_paths if not os.path.exists(path)], gpu_memory
 
 
+def _import_ray() -> ModuleType:
+    """Without its crash handler, whose removal in `ray.shutdown` would make SIGTERM fatal. Actors keep theirs."""
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
+    import ray
+
+    del os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"]
+    return ray
+
+
+def _connect(ray: ModuleType, **options: object) -> None:
+    ours = signal.getsignal(signal.SIGTERM)  # Ray's would exit with status 15, which reads as a failure
+    try:
+        ray.init(log_to_driver=False, logging_level=logging.ERROR, configure_logging=False, **options)
+    finally:
+        signal.signal(signal.SIGTERM, ours)
+
+
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
     if address.startswith(("127.", "localhost")):
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    import ray
-
+    ray = _import_ray()
     try:
-        ray.init(address=address, **_QUIET)
+        _connect(ray, address=address)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise UserError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
     try:
@@ -114,27 +130,24 @@ def folder_variables(folder: str) -> dict[str, str]:
 @contextmanager
 def _private() -> Iterator[Path]:
     os.environ.update(new_cluster_variables(loopback=True))
-    import ray
-
+    ray = _import_ray()
     with ray_folder() as folder:
         try:
             with patch.dict(os.environ, folder_variables(folder)):
-                ray.init(
+                _connect(
+                    ray,
                     address="local",
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     _temp_dir=f"{folder}/ray",
-                    **_QUIET,
                 )
             yield Path(folder, "ray", "session_latest", "logs")
         finally:
             # An impatient second Ctrl-C must not cut this short.
-            handlers = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
-            ours = started_processes("RAY_AUTH_TOKEN", os.environ["RAY_AUTH_TOKEN"])
-            ray.shutdown()
-            kill_all(ours)
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+            with noting_signals(STOP_SIGNALS):
+                ours = started_processes("RAY_AUTH_TOKEN", os.environ["RAY_AUTH_TOKEN"])
+                ray.shutdown()
+                kill_all(ours)
 
 
 def kill_all(processes: list[psutil.Process]) -> None:

@@ -7,6 +7,7 @@ While the file GATE/N exists, the driver waits before step N.
 import asyncio
 import os
 import random
+import signal
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ import httpx
 from entrypoints._command import as_program
 from entrypoints.main import main
 from skyrl_core.rollout.environment import Outcome
-from skyrl_core.training import job
+from skyrl_core.training import job, ray_cluster
 from skyrl_core.trajectory import Reply, Task
 
 
@@ -105,10 +106,17 @@ real_cluster = job.ray_cluster
 def scripted_cluster():
     with real_cluster() as logs:
         script()  # only now, because it imports Ray
+        assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
         yield logs
 
 
+def kill_all_then_signal(processes, kill_all=ray_cluster.kill_all):
+    """A SIGTERM right after Ray's shutdown must not cost any run its report."""
+    kill_all(processes)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 if __name__ == "__main__":
-    job.ray_cluster = scripted_cluster
+    job.ray_cluster, ray_cluster.kill_all = scripted_cluster, kill_all_then_signal
     sys.argv.append("environment_class=tests.job.scripted_job:TwoQuestions")
     as_program(main)
