@@ -25,6 +25,7 @@ def test_the_example_grader():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_examples_train_an_adapter_beside_a_reward_model(tmp_path, tiny_llama):
     (tmp_path / "mine.py").write_text(EXAMPLES)
     scorer = save_tiny_model(tmp_path / "scorer", "qwen3")
