@@ -182,3 +182,10 @@ def test_tensor_parallelism_must_divide_the_heads(tiny_qwen):
     size = "generator.inference_engine_tensor_parallel_size=3"
     with pytest.raises(UserError, match="cannot split the 4 attention heads"):
         find_model(load_config([f"trainer.policy.model.path={tiny_qwen}", size]))
+
+
+def test_a_ray_that_does_not_start_is_named(tmp_path):
+    (tmp_path / "ray.py").write_text("def init(**_): raise Exception('timed out')\ndef shutdown(): pass")
+    program = "from skyrl_core.training.ray_cluster import ray_cluster; ray_cluster().__enter__()"
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stderr.endswith("UserError: Ray did not start on this machine: timed out\n")

@@ -127,20 +127,22 @@ def folder_variables(folder: str) -> dict[str, str]:
     return {"HOME": folder, "VLLM_RPC_BASE_PATH": os.environ.get("VLLM_RPC_BASE_PATH", folder)}
 
 
+def _start_in(ray: ModuleType, folder: str) -> None:
+    options = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES, "_temp_dir": f"{folder}/ray"}
+    try:
+        with patch.dict(os.environ, folder_variables(folder)):
+            _connect(ray, address="local", **options)
+    except Exception as error:  # Ray raises this very class when a busy machine takes over 30 seconds
+        raise UserError(f"Ray did not start on this machine: {error}") from None
+
+
 @contextmanager
 def _private() -> Iterator[Path]:
     os.environ.update(new_cluster_variables(loopback=True))
     ray = _import_ray()
     with ray_folder() as folder:
         try:
-            with patch.dict(os.environ, folder_variables(folder)):
-                _connect(
-                    ray,
-                    address="local",
-                    include_dashboard=False,
-                    object_store_memory=OBJECT_STORE_BYTES,
-                    _temp_dir=f"{folder}/ray",
-                )
+            _start_in(ray, folder)
             yield Path(folder, "ray", "session_latest", "logs")
         finally:
             # An impatient second Ctrl-C must not cut this short.
