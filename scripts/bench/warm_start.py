@@ -6,6 +6,7 @@ Run it again with the same folder to go on where it stopped.
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,19 +17,35 @@ from skyrl_core.transcripts import Transcripts
 from tests.support.jobs import read_lines
 
 DEMONSTRATIONS, SFT_STEPS, PARSE_TASKS = 64, range(4, 49, 2), 40
-STEPS_A_START = 12
+STEPS_A_START = 6
 LEAST_PARSED, LEAST_GAIN = 0.95, 0.15
 RECIPE = "+recipe=terminus_cpu"
 
 
 def run(program, *arguments):
-    command = [sys.executable, "-m", f"entrypoints.{program}", *arguments, f"experiments_dir={root}"]
+    run_as_given(program, *arguments, f"experiments_dir={root}")
+
+
+def run_as_given(program, *arguments):
+    command = [sys.executable, "-m", f"entrypoints.{program}", *arguments]
     print("$ python", *command[1:], flush=True)
-    subprocess.run(command, check=True)
+    # subprocess.run would kill an interrupted job before its checkpoint. In a group of its own, it gets a signal once.
+    with subprocess.Popen(command, process_group=0) as job:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: job.send_signal(number))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if job.returncode:
+        sys.exit(f"entrypoints.{program} ended with status {job.returncode}. The same command goes on from here.")
+
+
+def is_complete(folder):
+    summary = folder / "summary.json"
+    return summary.exists() and json.loads(summary.read_text())["status"] == "completed"
 
 
 def evaluated(name, model, *overrides):
-    if not (root / name / "evaluation.json").exists():
+    if not is_complete(root / name):
         shutil.rmtree(root / name, ignore_errors=True)  # an evaluation does not resume
         options = [f"trainer.policy.model.path={model}", "terminal_bench_config.trace_upload.enabled=false"]
         run("evaluate", RECIPE, f"trainer.run_name={name}", *options, *overrides)
@@ -78,6 +95,7 @@ if __name__ == "__main__":
     start = warm_start(demonstrations)
     before = success(evaluated("before", start))
     run("main", RECIPE, f"trainer.policy.model.path={start}", "trainer.run_name=rl")
+    run_as_given("publish", str(root / "rl"))  # finishes the traces, if the job was stopped while it wrote them
     steps = read_lines(root / "rl/metrics.jsonl")
     last = steps[-1]["step"]
     after = success(evaluated(f"after-{last}", root / f"rl/exports/global_step_{last}/policy"))
