@@ -1,5 +1,6 @@
 """Conversations as examples, and a real fine-tuning job against plain transformers."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -116,6 +117,20 @@ def test_rows_that_are_left_out_are_counted_and_named(examples):
     assert len(found.train) == 2 and len(examples(rows, "sft.keep_cut_replies=true").train) == 6
     with pytest.raises(UserError, match=r"(?s)0 usable row.*1 row\(s\) overlong: .*chats.jsonl, line 1 \(1\d\d tokens"):
         examples(rows[3:4])
+
+
+def test_half_of_a_surrogate_pair_costs_only_its_row(examples):
+    good, thinking = {"messages": chat("a", "b")}, {"role": "assistant", "content": "b", "reasoning_content": "\ud83d"}
+    bad = [{"messages": chat("\ud83d", "b")}, good | {"system": "\ud83d"}, {"messages": [*chat("a"), thinking]}]
+    found = examples([*bad, good | {"task": "\ud83d"}])
+    assert len(found.train) == 1 and ["surrogate" in row for row in found.left_out["malformed"]] == [True] * 3
+
+
+def test_what_a_checkpoint_remembers_of_a_row_depends_on_its_tokens_alone(examples):
+    found = examples([{"messages": chat("a", "b")}])
+    (turn,) = found.episode(found.train[0]).turns
+    tokens = json.dumps([[[turn.context_ids, turn.reply.token_ids]]], separators=(",", ":"))
+    assert [task.id for task in found.tasks] == [hashlib.sha256(tokens.encode()).hexdigest()[:16]]
 
 
 def test_a_tasks_rows_are_held_out_together(examples):

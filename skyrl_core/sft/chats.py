@@ -34,6 +34,9 @@ def chat_of(row: Row, settings: Sft) -> Chat:
     values = row.values
     try:
         messages, trained = _messages(row)
+        json.dumps(messages, ensure_ascii=False).encode()
+    except UnicodeEncodeError:  # the tokeniser would fail
+        raise LeftOutError("malformed", "it has half of a surrogate pair") from None
     except ValueError as error:
         raise LeftOutError("malformed", str(error)) from None
     if settings.min_reward is not None and not (reward := _reward(values)) >= settings.min_reward:
@@ -81,6 +84,5 @@ def _message(given: dict[str, Any], number: int) -> dict[str, Any]:
         content = "".join(str(part.get("text") or "") for part in content)
     if not isinstance(content, str):
         raise ValueError(f"message {number} has no text")
-    content.encode()  # half of a surrogate pair would fail in the tokeniser
     reasoning = {"reasoning_content": str(given["reasoning_content"])} if given.get("reasoning_content") else {}
     return {"role": role, "content": content, **reasoning}

@@ -72,7 +72,7 @@ class Examples:
             try:
                 chat = chat_of(row, config.sft)
                 variables = config.terminal_bench_config.harbor.template_variables
-                content = msgspec.msgpack.encode(episode_of(chat, self._template, variables, self._window))
+                episode = episode_of(chat, self._template, variables, self._window)
             except LeftOutError as error:
                 self.left_out[error.kind].append(f"{row.place} ({error})")
                 continue
@@ -83,13 +83,20 @@ class Examples:
                 _digest(repr([trial, messages]).encode()) for messages in (chat.messages[:earlier], chat.messages)
             )
             examples.pop(before, None)
-            examples[key] = Example(_digest(chat.task.encode()), _digest(content), self._file.tell(), len(content))
+            content, task = msgspec.msgpack.encode(episode), _digest(chat.task.encode(errors="surrogatepass"))
+            examples[key] = Example(task, _digest_of_tokens(episode), self._file.tell(), len(content))
             self._file.write(content)
         return list(examples.values())
 
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _digest_of_tokens(episode: Episode) -> str:
+    """Checkpoints hold it, so it must not follow the fields of `Episode`."""
+    tokens = [[[turn.context_ids, turn.reply.token_ids] for turn in branch] for branch in episode.branches]
+    return _digest(msgspec.json.encode(tokens))
 
 
 def _rows(config: Config, split: str) -> Iterator[Row]:
