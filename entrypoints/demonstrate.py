@@ -39,13 +39,12 @@ def _demonstrate(names: list[str], config: "Config") -> str:
     tasks = TerminalBench.load_tasks(config, "train")
     lacking = [task.id for task in tasks if not Path(task.source, "solution/solve.sh").is_file()]
     refuse([(name, "no solution/solve.sh") for name in lacking], "Some tasks cannot be demonstrated")
-    rows = asyncio.run(demonstrate(config, tasks))
-    solved = [row for row in rows if row["reward"] and not row["error"]]
-    for row in [row for row in rows if row not in solved]:
-        print(f"Left out: {row['task']}, after {row['error'] or 'a reward of 0'}", file=sys.stderr)
+    solved, left_out = asyncio.run(demonstrate(config, tasks))
+    for name, reason in sorted(left_out.items()):
+        print(f"Left out, {name}: {reason}", file=sys.stderr)
     if solved:
         write_atomically(file, "".join(json.dumps(row | {"format_version": 1}) + "\n" for row in solved).encode())
-    print(f"{len(solved)} of {len(rows)} episodes solved their task" + (f", and are in {file}" if solved else ""))
+    print(f"{len(solved)} of {len(tasks)} episodes solved their task" + (f", and are in {file}" if solved else ""))
     return "completed" if solved else "failed"
 
 

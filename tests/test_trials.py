@@ -305,3 +305,17 @@ def test_demonstrations_show_what_the_terminal_showed(tmp_path):
         name = json.loads(action)["commands"][0]["keystrokes"].split()[1]
         assert name in seen and name not in first and "WARNINGS" not in seen
     assert demonstrate.main([str(file)]) == 2
+
+
+def test_a_task_that_cannot_be_demonstrated_is_named_and_costs_no_other(tmp_path, capsys):
+    solutions = {"good": b"mkdir sub\ntouch sub/done", "long": b"ls\nmkdir sub\ntouch sub/done", "binary": b"\xff"}
+    for name, solution in (solutions | {"negative": b"ls"}).items():
+        write_task(tmp_path / "tasks" / name, CHECK.replace("echo 0", "echo -1"))
+        (tmp_path / "tasks" / name / "solution").mkdir(exist_ok=True)
+        (tmp_path / "tasks" / name / "solution/solve.sh").write_bytes(solution)
+    file = tmp_path / "chats.jsonl"
+    assert demonstrate.main([str(file), f"experiments_dir={tmp_path}", f"data.train_data=[{tmp_path / 'tasks'}]"]) == 0
+    assert [json.loads(line)["task"] for line in file.read_text().splitlines()] == ["good"]
+    said = capsys.readouterr().err
+    for reason in ("binary: UnicodeDecodeError", "long: its 3 lines exceed", "negative: its reward is -1"):
+        assert reason in said

@@ -4,6 +4,7 @@ import asyncio
 import json
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +12,27 @@ from aiohttp import web
 
 from environments.terminal_bench.trials import TrialRunner
 from skyrl_core.config.schema import Config
+from skyrl_core.rollout.environment import Failure, Outcome
 from skyrl_core.trajectory import Task
 
 _COMMAND_SEC = 0.3
+_CLOSING_TURNS = 2  # terminus-2 asks whether the task is really complete
 
 
 def _replies(task: Task) -> list[str]:
-    """terminus-2 asks whether the task is really complete, so that is said twice."""
     script = Path(task.source, "solution/solve.sh").read_text("utf-8-sig")
     lines = [line.strip() for line in script.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     turns: list[dict[str, Any]] = [
         {"commands": [{"keystrokes": f"{line}\n", "duration": _COMMAND_SEC}]} for line in lines
     ]
     done: dict[str, Any] = {"commands": [], "task_complete": True}
-    return [json.dumps({"analysis": "", "plan": ""} | turn) for turn in [*turns, done, done]]
+    return [json.dumps({"analysis": "", "plan": ""} | turn) for turn in turns + [done] * _CLOSING_TURNS]
 
 
-async def demonstrate(config: Config, tasks: Sequence[Task]) -> list[dict[str, Any]]:
-    """A row for each task, with `task`, `messages`, `reward` and `error`."""
-    scripts, chats = [_replies(task) for task in tasks], list[Any]([[] for _ in tasks])
+async def demonstrate(config: Config, tasks: Sequence[Task]) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """The rows of the episodes that score, and why each other task has none."""
+    scripts, chats = dict[int, list[str]](), list[Any]([[] for _ in tasks])
+    harbor, left_out = config.terminal_bench_config.harbor, dict[str, str]()
 
     async def answer(request: web.Request) -> web.Response:
         index, messages = int(request.match_info["index"]), (await request.json())["messages"]
@@ -38,22 +41,35 @@ async def demonstrate(config: Config, tasks: Sequence[Task]) -> list[dict[str, A
         usage = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), 0)
         return web.json_response({"choices": [{"index": 0, "message": reply, "finish_reason": "stop"}], "usage": usage})
 
-    app, places = web.Application(), asyncio.Semaphore(config.terminal_bench_config.harbor.n_concurrent_trials)
+    app, places = web.Application(), asyncio.Semaphore(harbor.n_concurrent_trials)
     app.router.add_post("/{index}/chat/completions", answer)
     await (server := web.AppRunner(app)).setup()
     await web.TCPSite(server, "127.0.0.1", 0).start()
 
-    async def play(index: int, task: Task) -> dict[str, Any]:
-        async with places:
-            outcome = await runner.run(
-                task, f"demonstration-{index}", f"http://127.0.0.1:{server.addresses[0][1]}/{index}"
+    async def play(index: int, task: Task) -> dict[str, Any] | None:
+        address = f"http://127.0.0.1:{server.addresses[0][1]}/{index}"
+        try:
+            scripts[index] = _replies(task)
+            async with places:  # as an evaluation, since shaping could reward a solution that fails
+                outcome = await runner.run(replace(task, evaluation=True), f"demonstration-{index}", address)
+        except Exception as error:  # one task must not cost the others' episodes
+            outcome = Outcome(None, Failure.of(error))
+        if outcome.failure:
+            left_out[task.id] = f"{outcome.failure.lineage[0]}: {outcome.failure.message}"
+        elif outcome.reward and outcome.reward > 0:
+            return {"task": task.id, "messages": chats[index], "reward": outcome.reward}
+        elif (lines := len(scripts[index]) - _CLOSING_TURNS) > harbor.max_episodes:
+            left_out[task.id] = (
+                f"its {lines} lines exceed terminal_bench_config.harbor.max_episodes={harbor.max_episodes}"
             )
-        error = outcome.failure and outcome.failure.lineage[0]
-        return {"task": task.id, "messages": chats[index], "reward": outcome.reward, "error": error}
+        else:
+            left_out[task.id] = f"its reward is {outcome.reward}"
+        return None
 
     try:
         with tempfile.TemporaryDirectory() as folder:
             runner = TrialRunner(config, Path(folder))
-            return await asyncio.gather(*map(play, range(len(tasks)), tasks))
+            rows = await asyncio.gather(*map(play, range(len(tasks)), tasks))
+            return [row for row in rows if row], left_out
     finally:
         await server.cleanup()
