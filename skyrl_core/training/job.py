@@ -15,7 +15,9 @@ from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError, UserError, first_cause
 from skyrl_core.gateway.template import ChatTemplate
 from skyrl_core.process import STOP_SIGNALS, noting_signals, stop_phoning_home
+from skyrl_core.publishing.parts import wanted_parts
 from skyrl_core.publishing.publisher import Publisher
+from skyrl_core.publishing.run import publish_command
 from skyrl_core.report.page import leave_report
 from skyrl_core.rollout.environment import environment_class
 from skyrl_core.sft.examples import Examples
@@ -83,6 +85,8 @@ def run_job(config: Config, *, trains: bool = True) -> Status:
             )
             if is_finished(folder):
                 logger.warning("The run in %s is complete, so there is nothing to do", folder.path)
+                if wanted_parts(config):
+                    logger.info("If its publishing was cut short, run: %s", publish_command(folder.path))
                 return "completed"
             train_tasks, val_tasks = load_tasks(config, trains=trains)
             model = find_model(config)
