@@ -15,8 +15,8 @@ from pathlib import Path
 
 import msgspec
 
-from skyrl_core.errors import UserError
 from skyrl_core.files import write_atomically
+from skyrl_core.formats import checked_json
 from skyrl_core.trajectory import Treatment
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class GroupTranscript:
 @dataclass
 class _File:
     format_version: int
-    group: msgspec.Raw
+    group: GroupTranscript
 
 
 class Transcripts:
@@ -128,12 +128,8 @@ class Transcripts:
             content = self._content(name)
             if content is None:
                 return None
-            file = msgspec.json.decode(gzip.decompress(content), type=_File)
-            if file.format_version != FORMAT_VERSION:
-                raise UserError(
-                    f"{self._file(name)} has format version {file.format_version}; this release reads {FORMAT_VERSION}"
-                )
-            return msgspec.json.decode(file.group, type=GroupTranscript)
+            content = checked_json(self._file(name), gzip.decompress(content), FORMAT_VERSION)
+            return msgspec.json.decode(content, type=_File).group
         except (OSError, EOFError, zlib.error, zipfile.BadZipFile, msgspec.DecodeError) as error:
             logger.warning("The transcript of %s in %s cannot be read: %s", name, self.folder, error)
             return None

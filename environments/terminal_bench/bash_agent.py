@@ -59,7 +59,9 @@ class BashBlockAgent(BaseAgent):
                 observation = _NO_BLOCK if command is None else await _observe(shell, command)
                 messages.append({"role": "user", "content": observation})
         finally:
-            (self.logs_dir / "messages.json").write_text(json.dumps(messages, indent=1))
+            (self.logs_dir / "messages.json").write_text(
+                json.dumps({"format_version": 1, "messages": messages}, indent=1)
+            )
 
     async def _ask(self, messages: list[dict[str, str]], context: AgentContext) -> str:
         try:

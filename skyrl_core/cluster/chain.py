@@ -6,6 +6,7 @@ from pathlib import Path
 
 from skyrl_core.errors import UserError
 from skyrl_core.files import write_atomically
+from skyrl_core.formats import read_versioned_json
 
 FORMAT_VERSION = 1
 
@@ -22,12 +23,13 @@ class Link:
 
 
 def read_links(folder: Path) -> list[Link]:
-    try:
-        return [Link(**link) for link in json.loads((folder / "links.json").read_bytes())["links"]]
-    except FileNotFoundError:
+    if not (path := folder / "links.json").exists():
         return []
+    content = read_versioned_json(path, FORMAT_VERSION)
+    try:
+        return [Link(**link) for link in json.loads(content)["links"]]
     except (ValueError, TypeError, KeyError) as error:
-        raise UserError(f"{folder / 'links.json'} is damaged: {error}") from None
+        raise UserError(f"{path} is damaged: {error}") from None
 
 
 def write_links(folder: Path, links: list[Link]) -> None:

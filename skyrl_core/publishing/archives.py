@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from skyrl_core.files import write_atomically
+from skyrl_core.formats import read_versioned_json
 from skyrl_core.publishing.run import Run
 from skyrl_core.transcripts import Transcripts
 
@@ -66,7 +67,11 @@ def _listing(archive: Path) -> Path:
 
 def _archives(folder: Path) -> dict[Path, list[str]]:
     archives = (listing.with_suffix("") for listing in folder.glob("*.tar*.json"))
-    return {archive: json.loads(_listing(archive).read_bytes())["trials"] for archive in archives if archive.exists()}
+    return {
+        archive: json.loads(read_versioned_json(_listing(archive), FORMAT_VERSION))["trials"]
+        for archive in archives
+        if archive.exists()
+    }
 
 
 def _is_readable(trial: Path) -> bool:

@@ -13,7 +13,8 @@ from skyrl_core.config.base import user_path
 from skyrl_core.config.load import change_config
 from skyrl_core.errors import RunError, UserError
 from skyrl_core.redaction import Redactor
-from skyrl_core.tracking.records import Record, read_config, read_json, read_lines
+from skyrl_core.tracking.records import Record, read_json, read_lines
+from skyrl_core.tracking.run_folder import read_config
 
 
 def publish_command(run_dir: Path, *arguments: str) -> str:

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from skyrl_core.errors import UserError
 from skyrl_core.files import write_atomically
+from skyrl_core.formats import read_versioned_json
 from skyrl_core.publishing.rows import SCHEMA
 
 FORMAT_VERSION = 1
@@ -51,13 +52,11 @@ class Shards:
         # The index is outside the dataset, which people delete once it is on the Hub.
         self.folder, self._index = run_dir / "traces", run_dir / "traces.json"
         try:
-            index = msgspec.json.decode(self._index.read_bytes(), type=_Index)
+            index = msgspec.json.decode(read_versioned_json(self._index, FORMAT_VERSION), type=_Index)
         except FileNotFoundError:
             index = _Index(FORMAT_VERSION, [])
         except msgspec.DecodeError as error:
             raise UserError(f"{self._index} is damaged: {error}") from None
-        if index.format_version != FORMAT_VERSION:
-            raise UserError(f"{self._index} has format version {index.format_version}, not {FORMAT_VERSION}")
         self.all = index.shards
 
     def save(self) -> None:

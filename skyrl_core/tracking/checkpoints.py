@@ -15,6 +15,7 @@ import msgspec
 
 from skyrl_core.errors import UserError
 from skyrl_core.files import checksum, write_atomically
+from skyrl_core.formats import read_versioned_json
 from skyrl_core.trajectory import GroupSummary, Ticket
 
 logger = logging.getLogger(__name__)
@@ -76,9 +77,8 @@ def write_state(folder: Path, state: RunState) -> None:
 def read_checkpoint(folder: Path) -> Checkpoint:
     """Reads every byte, since torch would load a damaged tensor without a word."""
     try:
-        file = msgspec.json.decode((folder / "state.json").read_bytes(), type=_StateFile)
-        if file.format_version > FORMAT_VERSION:  # not damage: skipping it would throw its steps away
-            raise UserError(f"{folder} has format version {file.format_version}; this release reads {FORMAT_VERSION}")
+        # A later version is no damage: skipping it would throw its steps away.
+        file = msgspec.json.decode(read_versioned_json(folder / "state.json", FORMAT_VERSION), type=_StateFile)
         if checksum(bytes(file.state)) != file.checksum:
             raise DamagedCheckpointError("state.json has changed since it was written")
         state = msgspec.json.decode(file.state, type=RunState)

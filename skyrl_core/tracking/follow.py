@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Protocol
 
 from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
-from skyrl_core.tracking.records import Record, read_config, read_json, read_lines
+from skyrl_core.tracking.records import Record, read_json, read_lines
+from skyrl_core.tracking.run_folder import read_config
 from skyrl_core.tracking.trackers import FINISH_SEC
 
 _POLL_SEC = 1.0

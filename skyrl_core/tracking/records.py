@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from skyrl_core.errors import UserError
+from skyrl_core.formats import refuse_newer
 from skyrl_core.tracking.run_folder import FORMAT_VERSION
 
 Record = dict[str, Any]
@@ -20,8 +18,7 @@ def _parse(content: bytes, path: Path) -> Record | None:
         return None
     if not isinstance(record, dict):
         return None
-    if (version := record.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}")
+    refuse_newer(path, record.pop("format_version", None), FORMAT_VERSION)
     return record
 
 
@@ -38,13 +35,3 @@ def read_json(path: Path) -> Record:
         return _parse(path.read_bytes(), path) or {}
     except FileNotFoundError:
         return {}
-
-
-def read_config(run_dir: Path) -> Record:
-    path = run_dir / "config.yaml"
-    if not path.is_file():
-        raise UserError(f"{run_dir} is not a run folder: it has no config.yaml")
-    try:
-        return dict(yaml.safe_load(path.read_bytes()))
-    except (yaml.YAMLError, ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged: {error}") from None

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -19,6 +20,7 @@ from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
 from skyrl_core.files import write_atomically
+from skyrl_core.formats import read_versioned_json, refuse_newer
 from skyrl_core.redaction import holds_a_secret
 from skyrl_core.tracking.checkpoints import Checkpoint, CheckpointStore
 from skyrl_core.trajectory import GroupSummary
@@ -70,12 +72,13 @@ class RunFolder:
     def _open_earlier_run(self) -> None:
         self._lock(self.path)
         self.earlier_starts = 1 + len(list(self.logs.glob("start-*-config.yaml")))
-        try:
-            self.earlier_config = dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
-            if (self.path / "summary.json").exists():
-                self.earlier_status = json.loads((self.path / "summary.json").read_bytes())["status"]
-        except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
-            raise UserError(f"config.yaml or summary.json in {self.path} is damaged: {error}") from None
+        self.earlier_config = read_config(self.path)
+        if (summary := self.path / "summary.json").exists():
+            content = read_versioned_json(summary, FORMAT_VERSION)
+            try:
+                self.earlier_status = json.loads(content)["status"]
+            except (ValueError, TypeError, KeyError) as error:
+                raise UserError(f"{summary} is damaged: {error}") from None
 
     def reopen(self) -> None:
         """To go back to a checkpoint within this job, which keeps its locks."""
@@ -211,6 +214,19 @@ class RunFolder:
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
         write_atomically(self.path / name, f"{text}\n".encode())
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    """Its version stands for the whole folder's."""
+    path = run_dir / "config.yaml"
+    if not path.is_file():
+        raise UserError(f"{run_dir} is not a run folder: it has no config.yaml")
+    if version := re.match(rb"# format_version: (\d{1,9})", content := path.read_bytes()):
+        refuse_newer(path, int(version[1]), FORMAT_VERSION)
+    try:
+        return dict(yaml.safe_load(content))
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from None
 
 
 def _step_of(line: bytes) -> float:

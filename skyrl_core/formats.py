@@ -1,0 +1,28 @@
+"""Stored formats' versions. A file from a later release may have any shape, and must not pass for a damaged one."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from skyrl_core.errors import UserError
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def refuse_newer(place: Path | str, version: object, newest: int) -> None:
+    """Anything but a number is left for the file's reader to judge."""
+    if isinstance(version, int) and version > newest:
+        raise UserError(f"{place} has format version {version}; this release reads {newest}")
+
+
+def checked_json(place: Path | str, content: bytes, newest: int) -> bytes:
+    with suppress(msgspec.DecodeError):
+        refuse_newer(place, msgspec.json.decode(content, type=_Versioned).format_version, newest)
+    return content
+
+
+def read_versioned_json(path: Path, newest: int) -> bytes:
+    return checked_json(path, path.read_bytes(), newest)
