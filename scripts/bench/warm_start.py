@@ -16,8 +16,9 @@ from skyrl_core.process import stop_phoning_home
 from skyrl_core.transcripts import Transcripts
 from tests.support.jobs import read_lines
 
-DEMONSTRATIONS, SFT_STEPS, PARSE_TASKS = 64, range(4, 49, 2), 40
-STEPS_A_START = 6
+DEMONSTRATIONS, SFT_STEPS, PARSE_TASKS = 64, range(2, 25), 40
+STEPS_A_START = 5
+SFT_BATCH = 16  # so that a step seldom lacks a kind of task: with 4, each step unlearns some
 LEAST_PARSED, LEAST_GAIN = 0.95, 0.15
 RECIPE = "+recipe=terminus_cpu"
 
@@ -68,10 +69,8 @@ def warm_start(data):
         if not (model := root / f"sft/exports/global_step_{steps}/policy").exists():
             constant = "trainer.policy.optimizer_config.scheduler=constant"
             until = -(-steps // STEPS_A_START) * STEPS_A_START
-            size = (
-                f"trainer={{run_name:sft,max_steps:{until},epochs:9,train_batch_size:4,gradient_checkpointing:false}}"
-            )
-            saving = f"trainer={{hf_save_interval:{SFT_STEPS.step},max_ckpts_to_keep:1}}"
+            size = f"trainer={{run_name:sft,max_steps:{until},epochs:9,train_batch_size:{SFT_BATCH}}}"
+            saving = "trainer={hf_save_interval:1,max_ckpts_to_keep:1,gradient_checkpointing:false}"
             run("sft", f"data.train_data=[{data}]", size, constant, saving)
         folder = evaluated(f"parse-{steps}", model, "trainer.seed=2", f"data.generated_tasks.val={PARSE_TASKS}")
         share, solved = parsed_share(folder), success(folder)["value"]
