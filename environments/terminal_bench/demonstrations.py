@@ -4,7 +4,6 @@ import asyncio
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,9 @@ def _replies(task: Task) -> list[str]:
 async def demonstrate(config: Config, tasks: Sequence[Task]) -> tuple[list[dict[str, Any]], dict[str, str]]:
     """The rows of the episodes that score, and why each other task has none."""
     scripts, chats = dict[int, list[str]](), list[Any]([[] for _ in tasks])
+    config = config.model_copy(deep=True)
     harbor, left_out = config.terminal_bench_config.harbor, dict[str, str]()
+    harbor.enable_reward_shaping = False  # it could reward a solution that fails
 
     async def answer(request: web.Request) -> web.Response:
         index, messages = int(request.match_info["index"]), (await request.json())["messages"]
@@ -50,8 +51,8 @@ async def demonstrate(config: Config, tasks: Sequence[Task]) -> tuple[list[dict[
         address = f"http://127.0.0.1:{server.addresses[0][1]}/{index}"
         try:
             scripts[index] = _replies(task)
-            async with places:  # as an evaluation, since shaping could reward a solution that fails
-                outcome = await runner.run(replace(task, evaluation=True), f"demonstration-{index}", address)
+            async with places:
+                outcome = await runner.run(task, f"demonstration-{index}", address)
         except Exception as error:  # one task must not cost the others' episodes
             outcome = Outcome(None, Failure.of(error))
         if outcome.failure:
