@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from skyrl_core.process import stop_phoning_home
+from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
 from skyrl_core.transcripts import Transcripts
 from tests.support.jobs import read_lines
 
@@ -30,14 +30,20 @@ def run(program, *arguments):
 def run_as_given(program, *arguments):
     command = [sys.executable, "-m", f"entrypoints.{program}", *arguments]
     print("$ python", *command[1:], flush=True)
+    received = []
+
+    def pass_on(number, _):
+        received.append(number)
+        job.send_signal(number)
+
     # subprocess.run would kill an interrupted job before its checkpoint. In a group of its own, it gets a signal once.
     with subprocess.Popen(command, process_group=0) as job:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, _: job.send_signal(number))
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if job.returncode:
-        sys.exit(f"entrypoints.{program} ended with status {job.returncode}. The same command goes on from here.")
+        heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+        before = {number: signal.signal(number, pass_on) for number in heeded}
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    if job.returncode or received:
+        sys.exit(f"Stopped after entrypoints.{program} (status {job.returncode}). The same command goes on from here.")
 
 
 def is_complete(folder):
