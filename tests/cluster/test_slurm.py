@@ -261,11 +261,9 @@ def test_cancelling_one_link_does_not_start_the_next_early(cluster, chain, tmp_p
 
 
 @pytest.mark.extended
-def test_a_tinker_server_is_launched_reached_from_another_node_and_cancelled(
-    cluster, chain, tmp_path, tiny_qwen, monkeypatch
-):
+def test_a_tinker_server_is_launched_reached_from_another_node_and_cancelled(cluster, chain, tiny_qwen, monkeypatch):
     monkeypatch.setenv("SKYRL_CORE_API_KEYS", f"ada={(key := 'tml-' + 'a' * 20)}")
-    place = ["--job_name", "run", "--experiments_dir", tmp_path, "--model_path", tiny_qwen]
+    place = ["--job_name", "run", "--experiments_dir", chain.folder, "--model_path", tiny_qwen]
     profile = ["cluster.gpus_per_node=0", "cluster.cpus_per_node=2", "cluster.directives=[--nodelist=n2]"]
     printed = chain.command("--serve", *place, *profile, "server={host:10.77.0.2,port:0}")
     chain.wait_for((chain.run / "endpoint.json").exists, re.search(r"Submitted (\d+)", printed)[1])
