@@ -14,11 +14,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 SLOW_FILES = {
     "test_checkpoints",
+    "test_launch",
     "test_loop",
+    "test_nemo_gym",
     "test_planner",
     "test_recipes",
     "test_start_up",
     "test_tasks",
+    "test_tool_calls",
+    "test_tool_environment",
     "test_trials",
 }
 
