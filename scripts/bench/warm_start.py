@@ -4,15 +4,15 @@ usage: .venv/bin/python -m scripts.bench.warm_start FOLDER
 Run it again with the same folder to go on where it stopped.
 """
 
-import json
 import shutil
-import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import fmean
 
-from skyrl_core.process import STOP_SIGNALS, stop_phoning_home
+from skyrl_core.process import STOP_SIGNALS, noting_signals, stop_phoning_home
+from skyrl_core.tracking.records import read_json
 from skyrl_core.transcripts import Transcripts
 from tests.support.jobs import read_lines
 
@@ -30,29 +30,20 @@ def run(program, *arguments):
 def run_as_given(program, *arguments):
     command = [sys.executable, "-m", f"entrypoints.{program}", *arguments]
     print("$ python", *command[1:], flush=True)
-    received = []
-
-    def pass_on(number, _):
-        received.append(number)
-        job.send_signal(number)
-
     # subprocess.run would kill an interrupted job before its checkpoint. In a group of its own, it gets a signal once.
-    with subprocess.Popen(command, process_group=0) as job:
-        heeded = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
-        before = {number: signal.signal(number, pass_on) for number in heeded}
-    for number, handler in before.items():
-        signal.signal(number, handler)
+    with subprocess.Popen(command, process_group=0) as job, noting_signals(STOP_SIGNALS) as received:
+        passed_on = 0
+        while job.poll() is None:
+            for number in received[passed_on:]:
+                job.send_signal(number)
+                passed_on += 1
+            time.sleep(0.1)
     if job.returncode or received:
         sys.exit(f"Stopped after entrypoints.{program} (status {job.returncode}). The same command goes on from here.")
 
 
-def is_complete(folder):
-    summary = folder / "summary.json"
-    return summary.exists() and json.loads(summary.read_text())["status"] == "completed"
-
-
 def evaluated(name, model, *overrides):
-    if not is_complete(root / name):
+    if read_json(root / name / "summary.json").get("status") != "completed":
         shutil.rmtree(root / name, ignore_errors=True)  # an evaluation does not resume
         options = [f"trainer.policy.model.path={model}", "terminal_bench_config.trace_upload.enabled=false"]
         run("evaluate", RECIPE, f"trainer.run_name={name}", *options, *overrides)
@@ -60,7 +51,7 @@ def evaluated(name, model, *overrides):
 
 
 def success(folder):
-    return json.loads((folder / "evaluation.json").read_text())["scores"]["mean_reward"]
+    return read_json(folder / "evaluation.json")["scores"]["mean_reward"]
 
 
 def parsed_share(folder):
