@@ -12,15 +12,15 @@ class _Versioned(msgspec.Struct):
     format_version: int
 
 
-def refuse_newer(place: Path | str, version: object, newest: int) -> None:
-    """Anything but a number is left for the file's reader to judge."""
-    if isinstance(version, int) and version > newest:
+def refuse_unknown_version(place: Path | str, version: object, newest: int) -> None:
+    """None stands for a file that names no version, which is left for its reader to judge."""
+    if version is not None and version not in range(1, newest + 1):
         raise UserError(f"{place} has format version {version}; this release reads {newest}")
 
 
 def checked_json(place: Path | str, content: bytes, newest: int) -> bytes:
     with suppress(msgspec.DecodeError):
-        refuse_newer(place, msgspec.json.decode(content, type=_Versioned).format_version, newest)
+        refuse_unknown_version(place, msgspec.json.decode(content, type=_Versioned).format_version, newest)
     return content
 
 

@@ -45,3 +45,10 @@ def test_a_later_version_is_named(tmp_path, name, content, read):
     with pytest.raises(UserError, match=f"{name} has format version 2; this release reads 1"):
         read(tmp_path)
     assert (tmp_path / name).read_bytes() == content
+
+
+@pytest.mark.parametrize("version", ["0", '"2"', "1.5"])
+def test_a_version_that_no_release_wrote_is_refused(tmp_path, version):
+    (file := tmp_path / "summary.json").write_text(f'{{"format_version": {version}}}')
+    with pytest.raises(UserError, match="has format version"):
+        read_json(file)

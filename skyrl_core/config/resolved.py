@@ -8,7 +8,7 @@ import yaml
 from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
-from skyrl_core.formats import refuse_newer
+from skyrl_core.formats import refuse_unknown_version
 from skyrl_core.redaction import holds_a_secret
 
 FORMAT_VERSION = 1
@@ -53,7 +53,8 @@ def read_resolved(name: str) -> tuple[dict[str, Any], list[str]]:
         content = yaml.safe_load(user_path(name).read_bytes())
     except OSError as error:
         raise UserError(f"resolved_config={name} cannot be read: {error.strerror}") from None
-    refuse_newer(name, isinstance(content, dict) and content.get("format_version"), FORMAT_VERSION)
+    if isinstance(content, dict):
+        refuse_unknown_version(name, content.get("format_version"), FORMAT_VERSION)
     shape = {"format_version": int, "config": dict, "written_keys": list}
     if not isinstance(content, dict) or {key: type(value) for key, value in content.items()} != shape:
         raise UserError(f"{name} is not a config that entrypoints.launch wrote. For a recipe file, use rl_config.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from skyrl_core.formats import refuse_newer
+from skyrl_core.formats import refuse_unknown_version
 from skyrl_core.tracking.run_folder import FORMAT_VERSION
 
 Record = dict[str, Any]
@@ -18,7 +18,7 @@ def _parse(content: bytes, path: Path) -> Record | None:
         return None
     if not isinstance(record, dict):
         return None
-    refuse_newer(path, record.pop("format_version", None), FORMAT_VERSION)
+    refuse_unknown_version(path, record.pop("format_version", None), FORMAT_VERSION)
     return record
 
 

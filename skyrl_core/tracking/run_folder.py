@@ -20,7 +20,7 @@ from skyrl_core.config.base import user_path
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
 from skyrl_core.files import write_atomically
-from skyrl_core.formats import read_versioned_json, refuse_newer
+from skyrl_core.formats import read_versioned_json, refuse_unknown_version
 from skyrl_core.redaction import holds_a_secret
 from skyrl_core.tracking.checkpoints import Checkpoint, CheckpointStore
 from skyrl_core.trajectory import GroupSummary
@@ -222,7 +222,7 @@ def read_config(run_dir: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{run_dir} is not a run folder: it has no config.yaml")
     if version := re.match(rb"# format_version: (\d{1,9})", content := path.read_bytes()):
-        refuse_newer(path, int(version[1]), FORMAT_VERSION)
+        refuse_unknown_version(path, int(version[1]), FORMAT_VERSION)
     try:
         return dict(yaml.safe_load(content))
     except (yaml.YAMLError, ValueError, TypeError) as error:
