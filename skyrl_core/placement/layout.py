@@ -48,6 +48,8 @@ class Layout:
     cpus_per_node: int
     """The cores for the ranks' threads, and as many for the engines'. Where both work at once, each has half a node."""
     kv_cache_bytes: int | None
+    engines_sleep: bool = False
+    """Engines and ranks do not fit on their shared GPUs at once, so each side leaves them while the other works."""
 
 
 def smallest_node(roles: Roles) -> int:
