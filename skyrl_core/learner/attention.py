@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 
 from skyrl_core.learner.sequence_parallel import gather_heads, gather_tokens, own_heads
 from skyrl_core.learner.sinks import attention_with_sinks, kernel_with_sinks
+from skyrl_core.learner.transfer import to_device
 
 PACKED_ATTENTION = "skyrl_packed"
 """The `attn_implementation` under which transformers finds this attention."""
@@ -49,7 +50,7 @@ class Segments:
         self.paths = [(*earlier, index) for index, earlier in enumerate(ancestors)]
         """For each segment, the segments that it attends to, ending with itself."""
         self.sp_group = sp_group
-        self._device = device
+        self._device = torch.device(device)
         self._lead_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
     @cached_property
@@ -74,8 +75,9 @@ class Segments:
             for places, path in zip(torch.arange(total).split(self.lengths), self.paths, strict=True):
                 before = spread[path[-2]] if len(path) > 1 else torch.full((count,), total)
                 spread.append(torch.cat([before[len(before) - count :], places]))
-            shifts = count * torch.repeat_interleave(torch.tensor(self.lengths))
-            self._lead_ins[count] = torch.cat(spread).to(self._device), (torch.arange(total) + shifts).to(self._device)
+            shifts = count * torch.repeat_interleave(torch.tensor(self.lengths), output_size=total)
+            inputs, outputs = to_device(self._device, torch.cat(spread), torch.arange(total) + shifts)
+            self._lead_ins[count] = inputs, outputs
         return self._lead_ins[count]
 
     @cached_property
@@ -101,17 +103,20 @@ class Segments:
 
     def _call(self, query_lengths: list[int], key_places: list[Tensor]) -> _VarlenCall:
         key_lengths = [len(keys) for keys in key_places]
+        tables = torch.cat(key_places), _bounds(query_lengths), _bounds(key_lengths)
+        places, query_bounds, key_bounds = to_device(self._device, *tables)
         return _VarlenCall(
             num_queries=sum(query_lengths),
-            key_places=torch.cat(key_places).to(self._device),
-            query_bounds=self._bounds(query_lengths),
-            key_bounds=self._bounds(key_lengths),
+            key_places=places,
+            query_bounds=query_bounds,
+            key_bounds=key_bounds,
             max_queries=max(query_lengths),
             max_keys=max(key_lengths),
         )
 
-    def _bounds(self, lengths: list[int]) -> Tensor:
-        return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self._device)
+
+def _bounds(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
 def _packed_attention(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from skyrl_core.errors import RunError
 from skyrl_core.learner.packing import PackedBatch, Sample
+from skyrl_core.learner.transfer import to_device
 from skyrl_core.trajectory import REFERENCE_LOGPROBS, TEACHER_LOGPROBS
 
 IS_REASONING = "is_reasoning"
@@ -57,7 +58,8 @@ class TokenColumns(Mapping[str, Tensor]):
     def _of_targets(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """Joins the samples' values, and selects those of this rank's sequence shard."""
         indices = self._batch.target_indices
-        return torch.cat([torch.zeros(0, dtype=dtype), *parts]).to(indices.device, dtype)[indices]
+        (column,) = to_device(indices.device, torch.cat([torch.zeros(0, dtype=dtype), *parts]).to(dtype))
+        return column[indices]
 
 
 def given_column(samples: Sequence[Sample], name: str) -> list[Tensor]:

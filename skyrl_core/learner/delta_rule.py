@@ -9,12 +9,15 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import signature
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
+
+from skyrl_core.learner.transfer import to_device
 
 logger = logging.getLogger(__name__)
 _CHUNK = 64
@@ -92,7 +95,12 @@ def _unit_length(vectors: Tensor) -> Tensor:
 def fla_rule(inputs: RuleInputs, lengths: list[int], states: Tensor) -> tuple[Tensor, Tensor]:
     """Is the `DeltaRule` of flash-linear-attention's kernels, which need a GPU."""
     query, key, value, log_decay, strength = (tensor[None].contiguous() for tensor in inputs)
-    output, finals = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(
+    kernel = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    host_bounds = torch.tensor([0, *accumulate(lengths)])
+    (bounds,) = to_device(query.device, host_bounds)
+    # Versions that cannot be given the host's copy read the bounds back from the device.
+    options = {"cu_seqlens_cpu": host_bounds} if "cu_seqlens_cpu" in signature(kernel).parameters else {}
+    output, finals = kernel(
         query,
         key,
         value,
@@ -101,7 +109,8 @@ def fla_rule(inputs: RuleInputs, lengths: list[int], states: Tensor) -> tuple[Te
         initial_state=states,
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
-        cu_seqlens=torch.tensor([0, *accumulate(lengths)], device=query.device),
+        cu_seqlens=bounds,
+        **options,
     )
     return output[0], finals
 

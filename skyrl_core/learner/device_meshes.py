@@ -77,6 +77,18 @@ def _subgroup(world: ProcessGroup, size: int, stride: int, timeout_sec: float) -
     return own
 
 
+def host_group(device: torch.device, timeout_sec: float) -> ProcessGroup:
+    """Returns a group of all ranks for tensors on the host. Its first use is a collective."""
+    world: Any = dist.group.WORLD
+    return world if device.type == "cpu" else _gloo_group(world, timeout_sec)
+
+
+@cache
+def _gloo_group(world: ProcessGroup, timeout_sec: float) -> ProcessGroup:
+    group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_sec))
+    return group
+
+
 def fsdp_dimensions(mesh: DeviceMesh) -> DeviceMesh:
     """Returns a mesh without its `split` dimension."""
     assert mesh.mesh_dim_names

@@ -33,7 +33,7 @@ from skyrl_core.learner.optimizers import ModelOptimizer, OptimizerSettings, Ste
 from skyrl_core.learner.packing import ALL_BRANCHES, Form, PackedBatch, Sample, pack
 from skyrl_core.learner.parallel import ParallelContext
 from skyrl_core.learner.router_replay import RouterReplay
-from skyrl_core.learner.sharding import ModelSettings, load_sharded, reshard
+from skyrl_core.learner.sharding import ModelSettings, defer_all_reduce, load_sharded, reshard
 from skyrl_core.learner.spreading import TOKENWISE_LOSSES, Pass, in_step, spread
 from skyrl_core.learner.state import LearnerState
 from skyrl_core.learner.throughput import ThroughputMeter
@@ -248,8 +248,10 @@ class Learner:
         settings = self._settings
         regularised = bool(settings.loss.kl_coefficient or settings.loss.entropy_coefficient)
         sums = torch.zeros(len(LossTerms._fields), dtype=torch.float64, device=self._device)
-        for samples, branches, means in self._training_passes(mini_batch):
-            self._stop_if_asked()
+        passes = self._training_passes(mini_batch)
+        for index, (samples, branches, means) in enumerate(passes):
+            self._stop_if_asked(has_deferred=index > 0)
+            defer_all_reduce(self.model, settings.policy, index < len(passes) - 1)
             batch = replace(self._pack(samples, branches), given_means=means)
             logprobs = self._policy(batch, full_vocabulary=regularised)
             self.meter.add(batch, full_vocabulary=regularised or not settings.head.is_linear)
@@ -262,17 +264,19 @@ class Learner:
 
     def critic_forward_backward(self, mini_batch: MiniBatch) -> float:
         """Adds the gradient of the value loss, a mean over all ranks' targets, to the critic's. Returns that loss."""
-        assert self._critic
         settings = self._settings
+        assert self._critic and settings.critic
         local_targets = sum(sample.num_targets for sample in _samples_of(mini_batch))
         targets = max(self._parallel.data_parallel_sum(local_targets), 1)
-        total = 0.0
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
         passes = [each for samples in mini_batch for each in spread(samples, settings.max_tokens, settings.form)]
-        for samples, branches, _ in in_step(passes, self._parallel):
+        passes = in_step(passes, self._parallel)
+        for index, (samples, branches, _) in enumerate(passes):
+            defer_all_reduce(self._critic.model, settings.critic.model, index < len(passes) - 1)
             loss = self._critic.summed_loss(self._pack(samples, branches)) / targets
             loss.backward()
-            total += loss.item()
-        return self._parallel.sum(total)
+            total += loss.detach()
+        return self._parallel.sum(total.item())
 
     def logprobs(self, samples: Sequence[Sample]) -> list[float]:
         """Returns the policy's logprob of every sampled token, in order."""
@@ -282,7 +286,7 @@ class Learner:
     def mean_logprob(self, mini_batch: MiniBatch) -> float:
         """Returns the policy's mean logprob over the targets of all ranks."""
         logprobs = [self._infer(samples, self.model, self._policy_logprobs)[0] for samples in mini_batch]
-        return self._parallel.mean(concatenate(logprobs))
+        return self._parallel.mean(concatenate([each.cpu() for each in logprobs]))
 
     def export(self, folder: Path, dtype: torch.dtype = torch.float32, *, adapter_only: bool = False) -> None:
         """Has rank 0 write the policy in Hugging Face's format, or only its adapter in PEFT's."""
@@ -292,12 +296,15 @@ class Learner:
         elif weights := gathered(self.optimizer.weights):  # only rank 0 gets them
             save_adapter(weights, lora, folder)
 
-    def _stop_if_asked(self) -> None:
+    def _stop_if_asked(self, *, has_deferred: bool = False) -> None:
         """Raises `StepAbandonedError` on all ranks if any of them wants to stop."""
         if self._wants_to_stop is None:
             return
         ranks_that_want_to_stop = self._parallel.sum(self._wants_to_stop())
         if ranks_that_want_to_stop:
+            if has_deferred:  # only a backward pass makes FSDP give up its sums, which would enter the next gradient
+                defer_all_reduce(self.model, self._settings.policy, False)
+                self._policy(self._pack([]), full_vocabulary=False).logprobs.sum().backward()
             self.optimizer.zero_grad()
             self._wants_to_stop = None
             raise StepAbandonedError
@@ -319,7 +326,7 @@ class Learner:
 
     def _episode_means(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Evaluates the loss of a whole micro-batch without a gradient, and returns the means that it asked for."""
-        logprobs, _ = self._infer(samples, self.model, self._policy_logprobs)
+        logprobs, _ = self._infer(samples, self.model, self._policy_logprobs).cpu()
         batch = pack(samples, logprobs.device, "packed")
         zeros = torch.zeros_like(logprobs)
         columns = TokenColumns(batch, samples, self._settings.columns)
@@ -337,7 +344,7 @@ class Learner:
             return self._reference(batch, full_vocabulary=True).full_logprobs
 
     def _infer_each(self, samples: Sequence[Sample], model: Any, run: Callable[[PackedBatch], Tensor]) -> list[Tensor]:
-        """Runs `_infer` on a few samples at a time, and returns each sample's `[..., targets]`.
+        """Runs `_infer` on a few samples at a time, and returns each sample's `[..., targets]`, on the host.
 
         Every rank makes as many passes as the one with the most samples, because each pass gathers weights.
         """
@@ -348,11 +355,11 @@ class Learner:
             outputs.append(self._infer(samples[start : start + size], model, run))
         if not samples:
             return []
-        return list(torch.cat(outputs, dim=-1).split([sample.num_targets for sample in samples], dim=-1))
+        return list(torch.cat(outputs, dim=-1).cpu().split([sample.num_targets for sample in samples], dim=-1))
 
     @torch.no_grad()
     def _infer(self, samples: Sequence[Sample], model: Any, run: Callable[[PackedBatch], Tensor]) -> Tensor:
-        """Runs the samples without a gradient, and returns `[..., targets]` of all sequence shards, on the host."""
+        """Runs the samples without a gradient, and returns `[..., targets]` of all sequence shards."""
         settings = self._settings
         parts = []
         for each in in_step(spread(samples, settings.max_forward_tokens, settings.form), self._parallel):
@@ -364,7 +371,7 @@ class Learner:
         output[..., indices] = local
         if self._parallel.sp_group:
             dist.all_reduce(output, group=self._parallel.sp_group)
-        return output.cpu()
+        return output
 
 
 def _samples_of(mini_batch: MiniBatch) -> list[Sample]:

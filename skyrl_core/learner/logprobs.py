@@ -20,6 +20,7 @@ from skyrl_core.kept_sets import KeptSet, bitmaps
 from skyrl_core.learner.packing import NOT_KEPT, PackedBatch
 from skyrl_core.learner.router_replay import RouterReplay
 from skyrl_core.learner.sharding import unsharded_runner
+from skyrl_core.learner.transfer import to_device
 
 Head = Callable[[Tensor, Tensor | None], Tensor]
 """Maps `[rows, features]` to the logits of the given `[rows, ids]`, or with None to `[rows, vocabulary]`."""
@@ -186,6 +187,6 @@ def _chunk_logprobs(
 
 def _dropped_tokens(sets: list[KeptSet], vocabulary: int, device: torch.device) -> Tensor:
     """Returns `[rows, vocabulary]`, true for the tokens that truncation took away. It travels to the device as bits."""
-    packed = torch.from_numpy(bitmaps(sets, vocabulary)).to(device)
+    (packed,) = to_device(device, torch.from_numpy(bitmaps(sets, vocabulary)))
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=device)
     return ((packed[:, :, None] & bits) == 0).flatten(1)[:, :vocabulary]

@@ -16,6 +16,7 @@ from skyrl_core.kept_sets import KeptSet
 from skyrl_core.learner.attention import Segments
 from skyrl_core.learner.prefix_tree import Row, lay_out
 from skyrl_core.learner.routed_rows import RecordedExperts
+from skyrl_core.learner.transfer import to_device
 from skyrl_core.trajectory import Branch, TeacherTerm
 
 NOT_KEPT = -1
@@ -106,7 +107,7 @@ class PackedBatch:
     def episode_mean(self, numbers: Tensor, sp_group: ProcessGroup | None = None) -> Tensor:
         """Replaces each of `[targets]` with its episode's mean, without a gradient. It is a collective of the group."""
         if self.given_means:
-            means = self.given_means[len(self.found_means)].to(numbers.device)
+            (means,) = to_device(numbers.device, self.given_means[len(self.found_means)])
         else:
             means = self._sample_means(numbers, sp_group)
         self.found_means.append(means)
@@ -117,22 +118,30 @@ class PackedBatch:
         sums.index_add_(0, self.sample_indices, numbers.detach().double())
         if sp_group and self.sample_sizes:
             all_reduce(sums, group=sp_group)
-        return sums / sums.new_tensor(self.sample_sizes)
+        (sizes,) = to_device(sums.device, torch.tensor(self.sample_sizes, dtype=torch.float64))
+        return sums / sizes
 
-    def sequence_shard(self, sp_rank: int, sp_size: int) -> "PackedBatch":
-        """Returns one of `sp_size` equal parts of the row, with the targets whose sources lie in it."""
+    def to(self, device: torch.device) -> "PackedBatch":
+        """Returns a batch that is on the host with its tensors on the device. It does not wait for the copy."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        moved: dict[str, Any] = dict(zip(tensors, to_device(device, *tensors.values()), strict=True))
+        return replace(self, **moved)
+
+    def sequence_shard(self, sp_rank: int, sp_size: int, sources: list[int]) -> "PackedBatch":
+        """Returns one of `sp_size` equal parts of the row, with the targets whose `sources` lie in it."""
         length = self.input_ids.shape[1] // sp_size
-        local_targets = (self.sources // length == sp_rank).nonzero()[:, 0]
+        local_targets = [target for target, source in enumerate(sources) if source // length == sp_rank]
+        indices = torch.tensor(local_targets, dtype=torch.long)
         shard: dict[str, Any] = {}
         for name in (each.name for each in fields(self)):
             value = getattr(self, name)
             if name in _PER_TOKEN_FIELDS and value is not None:
                 shard[name] = value[:, sp_rank * length : (sp_rank + 1) * length]
             elif isinstance(value, Tensor):
-                shard[name] = value[local_targets]
+                shard[name] = value[indices]
         shard["sources"] = shard["sources"] % length
         if self.kept_sets is not None:
-            shard["kept_sets"] = [self.kept_sets[target] for target in local_targets.tolist()]
+            shard["kept_sets"] = [self.kept_sets[target] for target in local_targets]
         return replace(self, **shard)
 
 
@@ -169,30 +178,30 @@ def pack(
     targets = slice(skipped, skipped + len(sources))
 
     def integers(values: list) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
+        return torch.tensor(values, dtype=torch.long)
 
     def per_target(values: Sequence[float | Tensor]) -> Tensor:
         parts = [torch.zeros(0)]
         for value, size in zip(values, sizes, strict=True):
             parts.append(torch.as_tensor(value, dtype=torch.float32).expand(size))
-        return torch.cat(parts)[targets].to(device)
+        return torch.cat(parts)[targets]
 
     def if_precomputed(values: list[Tensor | None]) -> Tensor | None:
         known = [value for value in values if value is not None]
         assert len(known) in (0, len(values)), "every sample has it, or none"
-        return torch.cat(known)[targets].to(device, torch.float32) if known else None
+        return torch.cat(known)[targets].float() if known else None
 
     batch = PackedBatch(
         input_ids=integers(tokens).view(num_rows, -1),
         position_ids=integers(row.depths).view(num_rows, -1),
         is_real=integers(is_real).view(num_rows, -1).bool(),
         segments=segments,
-        routed_experts=None if routed is None else torch.from_numpy(routed).to(device).unflatten(0, (num_rows, -1)),
+        routed_experts=None if routed is None else torch.from_numpy(routed).unflatten(0, (num_rows, -1)),
         sources=integers(sources),
         target_ids=integers(flat.target_ids),
         kept_ids=integers(kept_ids) if kept_ids else None,
         kept_sets=flat.kept if kept_ids is None else None,
-        sampler_logprobs=torch.tensor(flat.sampler_logprobs, dtype=torch.float32, device=device),
+        sampler_logprobs=torch.tensor(flat.sampler_logprobs, dtype=torch.float32),
         advantages=per_target([sample.advantage for sample in samples]),
         loss_weights=per_target([sample.token_weight for sample in samples]),
         kl_weights=per_target([sample.kl_weight for sample in samples]),
@@ -201,11 +210,13 @@ def pack(
         reference_logprobs=if_precomputed([sample.reference_logprobs for sample in samples]),
         start_values=if_precomputed([sample.start_values for sample in samples]),
         returns=if_precomputed([sample.returns for sample in samples]),
-        target_indices=torch.arange(targets.start, targets.stop, device=device),
+        target_indices=torch.arange(targets.start, targets.stop),
         sample_indices=integers([index for index, size in enumerate(sizes) for _ in range(size)][targets]),
         sample_sizes=sizes,
     )
-    return batch.sequence_shard(sp_group.rank(), sp_group.size()) if sp_group else batch
+    if sp_group:
+        batch = batch.sequence_shard(sp_group.rank(), sp_group.size(), sources)
+    return batch.to(torch.device(device))
 
 
 def sequences_of(samples: Sequence[Sample]) -> list[list[int]]:

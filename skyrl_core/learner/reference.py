@@ -44,10 +44,10 @@ class ReferenceScorer:
         passes = []
         for start in range(0, len(samples), size):
             passes += spread(samples[start : start + size], settings.max_forward_tokens, settings.form)
-        found = [torch.zeros(0)]
+        found = [torch.zeros(0, device=self._device)]
         for each in in_step(passes, self._parallel):
             batch = pack(each.samples, self._device, settings.form, branches=each.branches)
-            found.append(full_logprobs(self._model, batch).cpu())
+            found.append(full_logprobs(self._model, batch))
             reshard(self._model.model)
         logprobs = iter(torch.cat(found).tolist())
         return [list(islice(logprobs, sample.num_targets)) for sample in samples]

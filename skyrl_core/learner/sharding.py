@@ -154,6 +154,14 @@ def unsharded_runner(model: Any) -> Callable[[Callable[[], Any]], Any]:
     return model.run_unsharded
 
 
+def defer_all_reduce(model: Any, settings: ModelSettings, defer: bool) -> None:
+    """Says whether replicas keep the next backward pass's gradient to themselves, until one that does not defer.
+
+    FSDP holds such a sum on the GPU, in place of the gradient. So a model whose gradient is offloaded never defers.
+    """
+    model.set_requires_all_reduce(settings.cpu_offload or not defer)
+
+
 def reshard(model: Any) -> None:
     """Frees the gathered weights that FSDP keeps for a backward pass, where none will come."""
     for module in model.modules():

@@ -1,4 +1,7 @@
-"""Tokens a second and MFU. Only useful work counts: a shared token once, and nothing that is recomputed or padding."""
+"""Tokens a second, MFU and the peak of GPU memory.
+
+Only useful work counts: a shared token once, and nothing that is recomputed or padding.
+"""
 
 import time
 from collections import Counter
@@ -34,16 +37,17 @@ class ThroughputMeter:
 
     def add(self, batch: PackedBatch, *, full_vocabulary: bool) -> None:
         """Counts one forward and backward pass. `full_vocabulary` says that the head computed every token's logit."""
-        depths = batch.position_ids[batch.is_real]
-        attended = sum(width * (depths + 1).clamp(max=window).sum() for window, width in self._widths_by_window.items())
+        tokens = batch.is_real.sum(dtype=torch.float64)
+        keys = (batch.position_ids + 1) * batch.is_real
+        attended = sum(width * keys.clamp(max=window).sum() for window, width in self._widths_by_window.items())
         logits = self._vocabulary if full_vocabulary or batch.kept_ids is None else batch.kept_ids.shape[1]
-        products = self._active_parameters * len(depths) + logits * self._hidden * len(batch.sources)
-        self._tokens += len(depths)
-        self._flop += 6 * products + 12 * torch.as_tensor(attended).double()
+        products = self._active_parameters * tokens + logits * self._hidden * len(batch.sources)
+        self._tokens += tokens
+        self._flop += 6 * products + 12 * attended
 
     def take(self, seconds: float) -> dict[str, float]:
         """Returns the metrics of all ranks since the last call, which was `seconds` of work ago. It is a collective."""
-        totals = torch.stack([self._tokens, self._flop, self._flop.new_tensor(self._peak_flops())])
+        totals = torch.stack([self._tokens, self._flop, torch.full_like(self._flop, self._peak_flops())])
         self._tokens.zero_()
         self._flop.zero_()
         dist.all_reduce(totals)
@@ -52,7 +56,19 @@ class ThroughputMeter:
             "learner/tokens": tokens,
             "learner/tokens_per_sec": tokens / seconds,
             "learner/mfu": flop / seconds / peak,
+            **self._take_memory_peaks(),
         }
+
+    def _take_memory_peaks(self) -> dict[str, float]:
+        """Returns the largest of the ranks' peaks since the last call. A CPU has none."""
+        if self._device.type != "cuda":
+            return {}
+        own = [torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()]
+        torch.cuda.reset_peak_memory_stats()
+        peaks = torch.tensor(own, device=self._device)
+        dist.all_reduce(peaks, dist.ReduceOp.MAX)
+        allocated, reserved = peaks.tolist()
+        return {"learner/gpu_peak_allocated_gib": allocated / 2**30, "learner/gpu_peak_reserved_gib": reserved / 2**30}
 
     def _peak_flops(self) -> float:
         """Returns the data sheet's speed, or without one that of the fastest matrix product so far."""

@@ -2,7 +2,8 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, count
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from skyrl_core.learner.critic import CriticSettings
-from skyrl_core.learner.learner import Learner, LearnerSettings
+from skyrl_core.learner.learner import Learner, LearnerSettings, StepAbandonedError
 from skyrl_core.learner.lora import LoraSettings
 from skyrl_core.learner.optimizers import OptimizerSettings
 from skyrl_core.learner.packing import Sample
@@ -88,6 +89,21 @@ def _gradient_and_step(learner):
     }
 
 
+def _with_replicas(folder):
+    """Counts the all-reduces of gradients in one pass and in three. Then it abandons a step, and takes a gradient."""
+    mesh = Mesh(max_shards=2, experts=2)
+    learner = _learner(folder, mesh, grouped_experts=False)
+    all_reduces = []
+    for passes in (1, 3):
+        with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+            learner.forward_backward([[sample] for sample in SAMPLES[-passes:]])
+        all_reduces.append(sum(call.args[0].dtype == torch.float32 for call in spy.call_args_list))
+    calls = count()
+    with pytest.raises(StepAbandonedError):
+        learner.step([_micro_batches(mesh)], 1.0, lambda: next(calls) == 1)
+    return _gradient_and_step(learner) | {"all-reduces": all_reduces}
+
+
 def _with_reference_and_critic(folder, reference):
     learner = _learner(
         folder,
@@ -159,6 +175,7 @@ def run_cases(rank, output, models, families):
     for name, folder in families.items():
         results[name] = _gradient_and_step(_learner(folder, SPLIT))
     results["one by one"] = _gradient_and_step(_learner(models["moe"], Mesh(experts=4), grouped_experts=False))
+    results["replicas"] = _with_replicas(models["moe"])
     results["reference and critic"] = _with_reference_and_critic(models["hybrid"], models["reference"])
     results["spread"] = _spread(models["hybrid"])
     results["replayed"] = [_replayed(models["hybrid"], mesh) for mesh in (SPLIT, Mesh(context=2, experts=2))]

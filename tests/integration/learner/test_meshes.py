@@ -90,6 +90,15 @@ def test_experts_that_run_one_by_one_give_the_same(results, models):
     check_gradient_and_step(results["one by one"], models["moe"])
 
 
+def test_replicas_add_up_their_gradients_only_after_the_last_pass(results):
+    in_one_pass, in_three = results["replicas"]["all-reduces"]
+    assert in_three == in_one_pass > 0
+
+
+def test_an_abandoned_step_leaves_nothing_in_the_replicas_next_gradient(results, models):
+    check_gradient_and_step(results["replicas"], models["moe"])
+
+
 def test_the_reference_and_the_critic_are_split_too(results, models):
     model = plain_model(models["hybrid"])
     with torch.no_grad():
