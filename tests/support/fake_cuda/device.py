@@ -132,12 +132,9 @@ class FakeDevice(TorchDispatchMode):
         if name == "wait_tensor" and isinstance(arguments[0], FakeTensor):
             return arguments[0]
         if group := _group_of(arguments):
-            is_gloo = group.group_name in self.gloo_groups
-            on_gpu = all(tensor.is_cuda for tensor in given)
-            rules.require(on_gpu or is_gloo or self.has_gloo or name == "barrier", operation, "tensors on the GPU")
-            if operation.namespace == "c10d":  # the functional ones make a copy where they must
-                rules.require(all(tensor.is_contiguous() for tensor in given), operation, "contiguous tensors")
-            if is_gloo and on_gpu:
+            if group.group_name not in self.gloo_groups:
+                rules.check_nccl(operation, given, self.has_gloo or name == "barrier")
+            elif any(tensor.is_cuda for tensor in given):
                 self.ledger.wait("sync", name)
             largest = max(given, key=lambda tensor: tensor.nbytes)
             dtype = str(largest.dtype).removeprefix("torch.")

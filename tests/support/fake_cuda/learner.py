@@ -2,6 +2,7 @@
 
 import gc
 import random
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -35,8 +36,9 @@ class Case:
     ranks: int = 1
     rank: int = 0
     gpu: Gpu = H100
-    phases: Sequence[str] = ("step", "score", "sync")
-    """The names in `PHASES` of what follows the loading."""
+    phases: Sequence[str | Callable[[Any, "Case"], Any]] = ("step", "score", "sync")
+    """What follows the loading: names in `PHASES`, or functions like those."""
+    build: Callable[[LearnerSettings], Any] = Learner
     around: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Makes a context for the whole case, such as one that plants a fault."""
 
@@ -88,12 +90,13 @@ def trace(case):
             ledger.begin_phase()
 
         with phase("load"):
-            learner = Learner(case.settings)
-        for optimizer in learner.state._optimizers.values():  # as in every step but a run's first
-            optimizer.reset(with_moments=set(optimizer.weights))
-        for name in case.phases:
-            with phase(name):
-                result.metrics |= PHASES[name](learner, case) or {}
+            learner = case.build(case.settings)
+        if isinstance(learner, Learner):  # every step but a run's first finds the moments there
+            for optimizer in learner.state._optimizers.values():
+                optimizer.reset(with_moments=set(optimizer.weights))
+        for each in case.phases:
+            with phase(getattr(each, "__name__", each)):
+                result.metrics |= PHASES.get(each, each)(learner, case) or {}
     return result
 
 
@@ -122,7 +125,12 @@ def _sync(learner, case):
             assert (name, tensor.dtype, tensor.shape) == (announced.name, announced.dtype, announced.shape)
 
 
-PHASES = {"step": _step, "score": _score, "sync": _sync}
+def _export(learner, case):
+    with tempfile.TemporaryDirectory() as folder:
+        learner.export(Path(folder), torch.bfloat16)
+
+
+PHASES = {"step": _step, "score": _score, "sync": _sync, "export": _export}
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """What CUDA's kernels demand of their arguments and fake tensors do not, and which of them make the host wait."""
 
+from functools import cache
+
 import torch
 
 from tests.support.fake_cuda.ledger import call_site
@@ -8,6 +10,10 @@ aten = torch.ops.aten
 COPIES = {aten._to_copy, aten.copy_, aten._foreach_copy_}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.dot, aten._grouped_mm, aten.convolution}
+_WRITES_BY_INDEX = {aten.index_add, aten.index_add_, aten.index_copy_, aten.scatter_add, aten.scatter_add_}
+_WRITES_BY_INDEX |= {aten.scatter, aten.scatter_} | (INDEXING - {aten.index})
+_OF_ONE_DTYPE = _PRODUCTS | _WRITES_BY_INDEX | {aten.native_layer_norm, aten._scaled_dot_product_flash_attention}
+_NOT_IN_NCCL = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 _HALF = (torch.bfloat16, torch.float16)
 _MAX_FLASH_HEAD_SIZE = 256
 
@@ -29,13 +35,27 @@ def check_kernel(operation, arguments, given, values, gpu):
         if packet in INDEXING and arguments[0].is_cuda:  # indices may come from the host
             operands = [each for each in arguments if isinstance(each, torch.Tensor)]
         require(all(each.is_cuda or each.ndim == 0 for each in operands), operation, "all its tensors on the GPU")
-    if packet in _PRODUCTS:
+    require(_has_cuda_kernel(operation), operation, "a kernel for CUDA")
+    if packet in _OF_ONE_DTYPE:
         dtypes = {each.dtype for each in given if each.is_floating_point()}
-        require(len(dtypes) == 1, operation, f"one dtype and not {sorted(map(str, dtypes))}")
+        require(len(dtypes) <= 1, operation, f"one dtype and not {sorted(map(str, dtypes))}")
     elif packet.__name__ == "_varlen_attn":
         _check_flash(operation, *arguments[:7], values, gpu)
     elif packet.__name__ == "_varlen_attn_backward":
         require(arguments[0].dtype == arguments[1].dtype, operation, "a gradient in the queries' dtype")
+
+
+def check_nccl(operation, given, has_gloo):
+    """Raises `CudaFault` unless NCCL takes these tensors, or gloo does beside it."""
+    require(has_gloo or all(each.is_cuda for each in given), operation, "all its tensors on the GPU")
+    require(not any(each.dtype in _NOT_IN_NCCL for each in given), operation, "a dtype that NCCL has")
+    if operation.namespace == "c10d":  # the functional collectives make a copy where they must
+        require(all(each.is_contiguous() for each in given), operation, "contiguous tensors")
+
+
+@cache
+def _has_cuda_kernel(operation):
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(operation.name(), "CUDA")
 
 
 def _check_flash(operation, query, key, value, query_bounds, key_bounds, max_queries, max_keys, values, gpu):
