@@ -22,8 +22,7 @@ aten = torch.ops.aten
 _GPU = torch.device("cuda", 0)
 _HOST = torch.device("cpu")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
-_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided}
-# Larger floats on the host, such as offloaded weights, are fake too, so that a model of any size fits.
+# Offloaded weights and gradients that are larger are fake too, so that a model of any size fits.
 _MAX_REAL_FLOATS = 2**18
 
 
@@ -64,9 +63,11 @@ class FakeDevice(TorchDispatchMode):
         if target.type == "cuda" or any(tensor.is_cuda for tensor in given):
             return self._run_on_gpu(operation, arguments, options, given)
         if any(isinstance(tensor, FakeTensor) for tensor in given):
+            if rules.shape_depends_on_values(operation, options):
+                return self.values.on_host(operation, arguments, options)
             return self._run_fake(operation, arguments, options)
         result = operation(*arguments, **options)
-        if operation.overloadpacket in _ALLOCATIONS and result.is_cpu and _is_large(result):
+        if operation is aten.empty_like.default and arguments[0].is_meta and result.is_cpu and _is_large(result):
             return self._fake_like(result, _HOST)
         return result
 
