@@ -205,7 +205,7 @@ DIFFERENCES = [
     Difference(
         "`colocate_all`",
         there="another trainer, which offloads",
-        here="the same loop at staleness 0, with both models resident",
+        here="the same loop at staleness 0, which offloads only if both models do not fit",
         applies=lambda config: config.trainer.placement.colocate_all,
     ),
     Difference(

@@ -31,9 +31,6 @@ _FOR_LOCAL_ENGINES = UnusedIf(
 )
 _ALSO_FOR_REMOTE_ENGINES = UsedDespite(_FOR_LOCAL_ENGINES)
 _FOR_REMOTE_ENGINES = UnusedIf("the run starts its own engines", lambda run: run.section.run_engines_locally)
-_NEEDS_SEPARATE_GPUS = UnusedIf(
-    "shared GPUs sync over gloo", lambda run: run.config.trainer.placement.colocate_all, when="colocate_all is on"
-)
 _NOT_WITH_REPLAY = UnusedIf(
     "vLLM cannot combine it with moe_router_replay, which is kept because it changes what is learnt",
     lambda run: run.config.replays_routing,
@@ -157,8 +154,8 @@ class Generator(Section):
     """
     eval_sampling_params: Annotated[EvalSamplingParams, NEEDS_VALIDATION, LEAVES_TRAINING_ALONE] = EvalSamplingParams()
     engine_init_kwargs: Annotated[EngineInitKwargs, _FOR_LOCAL_ENGINES] = EngineInitKwargs()
-    weight_sync_backend: Annotated[Literal["nccl", "gloo"], NEEDS_GPU, _NEEDS_SEPARATE_GPUS] = "nccl"
-    """Weights reach the engines over `nccl` or `gloo`. CPUs and shared GPUs always use gloo."""
+    weight_sync_backend: Annotated[Literal["nccl", "gloo"], NEEDS_GPU] = "nccl"
+    """Weights reach the engines over `nccl` or `gloo`. On shared GPUs `nccl` means CUDA IPC. CPUs always use gloo."""
     gpu_memory_utilization: Annotated[Fraction, _FOR_LOCAL_ENGINES, NEEDS_GPU] = 0.8
     """vLLM takes this share of each GPU's memory."""
     max_num_seqs: Annotated[PositiveInt, _FOR_LOCAL_ENGINES] = 1024

@@ -195,6 +195,11 @@ class Timeouts(Section):
     publish_interrupted_sec: PositiveFloat = 20
     """Archiving, uploads and registration may take this long when a signal has ended the job."""
 
+    @property
+    def collective_sec(self) -> float:
+        """The timeout of the ranks' process groups, which must not end a wait before the driver's deadline does."""
+        return max(self.startup_sec, self.learner_sec, self.sync_sec + self.ping_sec)
+
 
 class RopeScaling(Section):
     """How rotary positions are stretched, for a longer window than the model was trained on."""

@@ -1,22 +1,27 @@
 """One vLLM engine. The job runs each as a Ray actor, and vLLM adds a child process for the model."""
 
 import asyncio
+import math
 import os
 import uuid
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skyrl_core.errors import ActorLostError
 from skyrl_core.inference import cpu
+from skyrl_core.inference.kernels import keep_kernels_local
+from skyrl_core.inference.shared_chunks import SharedChunks
 from skyrl_core.kept_sets import MAX_LISTED, KeptSet, holds, kept_set
 from skyrl_core.process import collect_less_often, point_gloo_at, redirect_output
 from skyrl_core.routing import Routing
 from skyrl_core.trajectory import Reply, Sampling
 from skyrl_core.weight_sync.abort import AbortSignal
 from skyrl_core.weight_sync.placement import Placement, SentTensor
+from skyrl_core.weight_sync.transports import BACKEND_NAMES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,7 +40,7 @@ class EngineSettings:
     device: str
     dtype: str
     transport: str
-    """The back end of the weight transfer: `nccl` or `gloo`."""
+    """The back end of the weight transfer: `nccl`, `ipc` or `gloo`."""
     context_window: int
     records_kept_sets: bool
     """Whether vLLM reports each token's sampling mask."""
@@ -49,6 +54,10 @@ class EngineSettings:
     """Whether vLLM's Prometheus metrics go to Ray's."""
     records_routing: bool = False
     """Whether vLLM reports the experts that it chose for each token."""
+    sleeps: bool = False
+    """Whether the engine gives up its GPU memory while the learner works."""
+    startup_sec: float = 1800
+    """The deadline on starting, which none of vLLM's own may undercut."""
 
     def loading_arguments(self) -> dict[str, Any]:
         """Returns the arguments with which vLLM reads the same files and the same config as the learner."""
@@ -62,6 +71,20 @@ class EngineSettings:
             # Only whole blocks are cached, and each sample of a group computes the rest of the prompt again.
             return {"block_size": 8} | arguments | {"enforce_eager": True}
         return arguments
+
+    def engine_args(self) -> Any:
+        """Returns vLLM's `AsyncEngineArgs` for an engine that the job runs itself."""
+        from vllm import AsyncEngineArgs
+        from vllm.config import WeightTransferConfig
+
+        # An engine's processes wait in their groups for the one that is slowest to read the model.
+        seconds = math.ceil(self.startup_sec)
+        deadlines = {"distributed_timeout_seconds": seconds, "cpu_distributed_timeout_seconds": seconds}
+        return AsyncEngineArgs(
+            distributed_executor_backend="uni" if self.size == 1 else "mp",
+            weight_transfer_config=WeightTransferConfig(backend=BACKEND_NAMES[self.transport]),
+            **deadlines | self.all_arguments(),
+        )
 
     def fixed_arguments(self) -> dict[str, Any]:
         """Returns the arguments of vLLM that training depends on, which win over `vllm_arguments`."""
@@ -77,6 +100,8 @@ class EngineSettings:
         }
         if self.records_routing:  # vLLM keeps the experts with its cached prefixes, and refuses to do without those
             arguments |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
+        if self.sleeps:
+            arguments["enable_sleep_mode"] = True
         return arguments
 
     def sampling_arguments(
@@ -124,7 +149,8 @@ class Engine:
     """Samples token ids with their logprobs and weight versions, and takes new weights while it holds requests.
 
     A sync calls `pause`, `start_update`, `receive_update`, `finish_update` and `resume`, after one `join_transfer` for
-    each new group of members. With LoRA it calls `load_adapter` and `use_adapter`, and nothing pauses.
+    each new group of members. With LoRA it calls `load_adapter` and `use_adapter`, and nothing pauses. After `sleep`,
+    either kind of sync begins with `wake_weights` and ends with `resume`.
     """
 
     def __init__(self, settings: EngineSettings, host: str = "127.0.0.1", log_file: Path | None = None) -> None:
@@ -134,11 +160,16 @@ class Engine:
         collect_less_often()
         # vLLM reads these on import. Forking a process that has Ray's threads in it can deadlock.
         os.environ.update(VLLM_HOST_IP=host, VLLM_WORKER_MULTIPROC_METHOD="spawn")
+        os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(settings.startup_sec)))
         if settings.device == "cpu":
             os.environ.update(cpu.ENVIRONMENT)
+        else:
+            keep_kernels_local()
         self._settings = settings
         self._requests = 0
         self._in_transfer = False
+        self._asleep: list[str] = []  # the parts of its memory that it has given up, by vLLM's names
+        self._shared_chunks = SharedChunks(settings.size, partial(self._attempt, "update_weights"))
         self._adapter: Adapter | None = None
         self._adapters_in_use: Counter[Adapter | None] = Counter()
 
@@ -146,8 +177,6 @@ class Engine:
         """Starts vLLM, and returns its KV cache's size in tokens. `gpus` are other actors' devices, which it shares."""
         if gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        from vllm import AsyncEngineArgs
-        from vllm.config import WeightTransferConfig
         from vllm.v1.engine.async_llm import AsyncLLM
 
         from skyrl_core.inference.statistics import Recorder
@@ -159,14 +188,7 @@ class Engine:
             from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger  # which brings Ray Serve and pandas
 
             loggers.append(RayPrometheusStatLogger)
-        self._llm = AsyncLLM.from_engine_args(
-            AsyncEngineArgs(
-                distributed_executor_backend="uni" if settings.size == 1 else "mp",
-                weight_transfer_config=WeightTransferConfig(backend=settings.transport),
-                **settings.all_arguments(),
-            ),
-            stat_loggers=loggers,
-        )
+        self._llm = AsyncLLM.from_engine_args(settings.engine_args(), stat_loggers=loggers)
         await self._llm.collective_rpc("exit_with_parent")
         await self._llm.update_weight_version("0")
         return self._llm.vllm_config.cache_config.kv_cache_size_tokens
@@ -246,7 +268,7 @@ class Engine:
 
     async def load_adapter(self, folder: Path, version: int) -> list[list[str]]:
         """Loads an adapter, and returns the digests of what each tensor-parallel process would apply."""
-        return await self._llm.collective_rpc("load_adapter", args=(str(folder), version))
+        return await self._attempt("load_adapter", str(folder), version)
 
     async def use_adapter(self, folder: Path, version: int) -> list[Path]:
         """Applies this adapter to requests from now on. Returns the folders that are still in use, and must stay."""
@@ -255,38 +277,63 @@ class Engine:
 
     async def pause(self) -> None:
         """Holds every request and drops the prefix cache. Running requests are recomputed under the next weights."""
-        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        if not self._asleep:
+            await self._llm.pause_generation(mode="keep", clear_cache=True)
+
+    async def sleep(self) -> None:
+        """Pauses, and gives up the KV cache and the weights. Under LoRA, the host keeps those meanwhile."""
+        if "weights" not in self._asleep:
+            level = 1 if self._settings.vllm_arguments.get("enable_lora") else 2
+            await self._llm.sleep(level, mode="keep")
+            self._asleep = ["weights", "kv_cache"]
+
+    async def wake_weights(self) -> None:
+        """Takes back the memory of the weights, for a sync to fill, and stays paused."""
+        if "weights" in self._asleep:
+            await self._llm.wake_up(["weights"])
+            self._asleep = ["kv_cache"]
 
     async def resume(self) -> None:
-        """Lets the held requests go on."""
+        """Lets the held requests go on, with a new KV cache if it has slept."""
+        assert "weights" not in self._asleep, "only a sync brings the weights back"
+        if self._asleep:
+            await self._llm.wake_up(self._asleep)
+            self._asleep = []
         await self._llm.resume_generation()
 
     async def join_transfer(self, init_info: dict[str, Any]) -> None:
         """Joins the group over which the learner broadcasts weights."""
-        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
-
         self._in_transfer = True
-        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(init_info=init_info))
+        await self._attempt("init_weight_transfer_engine", init_info)
 
     async def start_update(self, abort_signal: AbortSignal) -> None:
         """Prepares to receive weights, and starts to watch the abort signal."""
         self._in_transfer = True
         await self._llm.collective_rpc("watch_alarm", args=(abort_signal.file, abort_signal.seconds))
-        await self._llm.start_weight_update()
+        await self._attempt("start_weight_update")
 
     async def receive_update(self, update_info: dict[str, Any]) -> None:
         """Receives the tensors that `update_info` lists, and returns when they are in the model."""
-        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+        await self._attempt("update_weights", update_info)
 
-        await self._llm.update_weights(WeightTransferUpdateRequest(update_info=update_info))
+    async def receive_shared(self, process: int, chunk: dict[str, Any], abort_signal: AbortSignal) -> None:
+        """Takes the chunk that a rank shares with one process, and returns when all processes have loaded theirs."""
+        abort_signal.check()  # no other rank's chunk would come
+        await self._shared_chunks.add(process, chunk)
+
+    async def change_transport(self, transport: str) -> None:
+        """Takes weights by this transport from the next `join_transfer` on."""
+        await self._llm.collective_rpc("change_receiver", args=(BACKEND_NAMES[transport],))
 
     async def finish_update(self, version: int) -> None:
         """Ends an update that worked. Tokens sampled from now on carry this version."""
-        await self._llm.finish_weight_update(weight_version=str(version))
+        await self._attempt("finish_weight_update")
+        await self._llm.update_weight_version(str(version))
         await self.leave_update()
 
     async def leave_update(self) -> None:
         """Ends an update, finished or not, and stays paused. After an unfinished one, the weights are a mixture."""
+        self._shared_chunks.abandon()
         await self._llm.collective_rpc("leave_update")
         self._in_transfer = False
 
@@ -312,6 +359,18 @@ class Engine:
     async def close(self) -> None:
         """Shuts vLLM down, without waiting for requests."""
         await asyncio.to_thread(self._llm.shutdown, 0)
+
+    async def _attempt(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method in every process, so that they stay in step if it fails."""
+        return answers_of(await self._llm.collective_rpc("attempt", args=(method, *arguments)))
+
+
+def answers_of(attempts: list[dict[str, Any]]) -> list[Any]:
+    """Returns each process's answer to `WorkerExtension.attempt`, or raises the first one's error."""
+    for attempt in attempts:
+        if "error" in attempt:
+            raise RuntimeError(attempt["error"])
+    return [attempt["answer"] for attempt in attempts]
 
 
 def with_routing(reply: Reply, ids: "np.ndarray | None", prompt_length: int, start: int) -> Reply:

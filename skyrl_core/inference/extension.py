@@ -1,5 +1,6 @@
 """Methods that vLLM mixes into the worker that holds the model."""
 
+import logging
 import multiprocessing
 import os
 import threading
@@ -7,15 +8,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from vllm.config import WeightTransferConfig
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors
 
 import skyrl_core.inference.loader  # which registers its loader in the worker's process
-import skyrl_core.weight_sync.gloo  # noqa: F401  (likewise, the transport)
+import skyrl_core.weight_sync.gloo
+import skyrl_core.weight_sync.ipc
+import skyrl_core.weight_sync.nccl  # noqa: F401  (likewise, the transports)
 from skyrl_core.inference.engine import Adapter
 from skyrl_core.inference.placement import find_placements
 from skyrl_core.weight_sync.abort import AbortSignal
 from skyrl_core.weight_sync.digest import digest, placement_digest
 from skyrl_core.weight_sync.placement import Placement, SentTensor
+
+logger = logging.getLogger(__name__)
 
 
 class WorkerExtension:
@@ -25,6 +32,7 @@ class WorkerExtension:
     """
 
     rank: int
+    device: Any
     model_runner: Any
     vllm_config: Any
     weight_transfer_engine: Any
@@ -43,6 +51,17 @@ class WorkerExtension:
 
         threading.Thread(target=watch, daemon=True).start()
 
+    def attempt(self, method: str, *arguments: Any) -> dict[str, Any]:
+        """Calls a method that an engine must survive the failure of, and returns its `answer` or its `error`.
+
+        When one process raises, vLLM leaves the others' answers unread, and takes them for those of the next call.
+        """
+        try:
+            return {"answer": getattr(self, method)(*arguments)}
+        except Exception as error:
+            logger.exception("%s failed", method)
+            return {"error": f"{type(error).__name__}: {error}"}
+
     def answer_ping(self) -> None:
         """Does nothing. That it returns shows that the model's process is not stuck."""
 
@@ -58,6 +77,13 @@ class WorkerExtension:
             self._abort_watch.close()
         if self._weight_update_active:
             self._end_weight_update(refresh=False)
+
+    def change_receiver(self, backend: str) -> None:
+        """Takes weights by another transport from now on."""
+        self.weight_transfer_engine.shutdown()
+        self.weight_transfer_engine = WeightTransferEngineFactory.create_engine(
+            WeightTransferConfig(backend=backend), self.vllm_config, self.device, self.model_runner.get_model()
+        )
 
     def engine_arguments(self) -> dict[str, Any]:
         """Returns the settings that this engine runs with, so that a job can check a server that it did not start."""

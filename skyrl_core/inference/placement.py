@@ -4,6 +4,7 @@ The loaders rename, stack, transpose and split by rules that differ for each mod
 """
 
 import logging
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -65,14 +66,36 @@ def _placement(model: Any, name: str, tensor: Tensor, recorder: "_CopyRecorder")
         return None
     sources = recorder.sources[name]
     targets = recorder.targets[name]
-    # A GPU's kernels shuffle the experts' weights once they are loaded.
+    # A GPU's kernels shuffle each expert's weights once they are loaded.
     is_ordered = not isinstance(module, RoutedExperts)
     if not is_ordered:
         if sum(torch.Size(target["shape"]).numel() for target in targets) != tensor.numel():
             return None
-        targets = [_view(name, tensor, whole=tensor)]
+        sources, targets = _by_expert(name, tensor, sources, targets)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Placement(sources=sources, targets=targets, dtype=dtype, is_ordered=is_ordered)
+
+
+def _by_expert(name: str, tensor: Tensor, sources: list[View], targets: list[View]) -> tuple[list[View], list[View]]:
+    """Returns the sources in the order of their experts, and a target for each expert. Kernels keep that order."""
+    step = tensor.stride(0)
+    parts: list[list[View]] = [[] for _ in tensor]
+    for source, target in zip(sources, targets, strict=True):
+        first = target["offset"] // step
+        if target["stride"][:1] == [step] and source["shape"][:1] == target["shape"][:1]:  # a copy into several experts
+            for index in range(target["shape"][0]):
+                parts[first + index].append(_row(source, index))
+        else:
+            parts[first].append(source)
+    whole = _view(name, tensor, whole=tensor)
+    if any(sum(math.prod(part["shape"]) for part in own) != tensor[0].numel() for own in parts):
+        return sources, [whole]
+    return [part for own in parts for part in own], [_row(whole, index) for index in range(len(tensor))]
+
+
+def _row(view: View, index: int) -> View:
+    offset = view["offset"] + index * view["stride"][0]
+    return View(tensor=view["tensor"], offset=offset, shape=view["shape"][1:], stride=view["stride"][1:])
 
 
 def _storage(tensor: Tensor) -> int:

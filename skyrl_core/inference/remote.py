@@ -18,7 +18,7 @@ import numpy as np
 
 from skyrl_core.errors import ActorLostError
 from skyrl_core.inference import cpu
-from skyrl_core.inference.engine import EngineSettings, ReplyParts, VersionSpan, with_routing
+from skyrl_core.inference.engine import EngineSettings, ReplyParts, VersionSpan, answers_of, with_routing
 from skyrl_core.inference.probe import PROBE_PROMPT, PROBE_SAMPLING, GenerationProbe
 from skyrl_core.process import NO_PHONING_HOME, redirect_output
 from skyrl_core.trajectory import Reply, Sampling
@@ -131,6 +131,10 @@ class RemoteEngine:
             await self._call("GET", "health")  # a server outlives its engine for a moment
         raise RuntimeError(f"The server at {self._url} answers /{route} with {response.status}: {text[:300]}")
 
+    async def _attempt(self, method: str, argument: dict[str, Any]) -> None:
+        """Makes a call that an abort ends with an error, which must leave the server's processes in step."""
+        answers_of((await self._call("POST", "collective_rpc", method="attempt", args=[method, argument]))["results"])
+
     async def _sample_one_token(self) -> None:
         arguments = self._settings.sampling_arguments(PROBE_SAMPLING, max_tokens=1, seed=0, ignore_stop=True)
         await self._call("POST", "inference/v1/generate", token_ids=PROBE_PROMPT, sampling_params=arguments)
@@ -186,7 +190,7 @@ class RemoteEngine:
         """Has the server join the group over which the learner broadcasts weights."""
         self._joined = True
         self._in_transfer = True
-        await self._call("POST", "init_weight_transfer_engine", init_info=init_info)
+        await self._attempt("init_weight_transfer_engine", init_info)
 
     async def start_update(self, abort_signal: AbortSignal) -> None:
         """Readies the server for new weights, and has it watch the abort signal."""
@@ -198,7 +202,7 @@ class RemoteEngine:
 
     async def receive_update(self, update_info: dict[str, Any]) -> None:
         """Has the server take the tensors that the learner is broadcasting."""
-        await self._call("POST", "update_weights", update_info=update_info)
+        await self._attempt("update_weights", update_info)
 
     async def finish_update(self, version: int) -> None:
         """Labels the weights that the server has received, and leaves the update."""

@@ -162,8 +162,9 @@ class _Stages:
         ]
         # Whitening would leave nothing of advantages that are all equal.
         updates = [[batch], [[replace(episode, advantage=-2.0) for episode in batch]]]
-        training = self._fleet.learner.train([updates] * ranks, _RATES, spool / "stop")
-        metrics = await self._fleet.deadlines.learner.wait("The step", training)
+        async with self._fleet.turns.for_learner():
+            training = self._fleet.learner.train([updates] * ranks, _RATES, spool / "stop")
+            metrics = await self._fleet.deadlines.learner.wait("The step", training)
         assert metrics is not None, "nothing here asks the ranks to abandon a step"
         path.unlink()
         scored.unlink(missing_ok=True)

@@ -32,6 +32,7 @@ from skyrl_core.learner.objective import LossTerms, loss_metrics, loss_terms
 from skyrl_core.learner.optimizers import ModelOptimizer, OptimizerSettings, StepResult
 from skyrl_core.learner.packing import ALL_BRANCHES, Form, PackedBatch, Sample, pack
 from skyrl_core.learner.parallel import ParallelContext
+from skyrl_core.learner.parking import Parking
 from skyrl_core.learner.router_replay import RouterReplay
 from skyrl_core.learner.sharding import ModelSettings, defer_all_reduce, load_sharded, reshard
 from skyrl_core.learner.spreading import TOKENWISE_LOSSES, Pass, in_step, spread
@@ -138,6 +139,7 @@ class Learner:
 
         self._parallel = ParallelContext(self._device, settings.sp_size, settings.timeout_sec)
         self._distiller: Distiller | None = None
+        teachers = {}
         if settings.teachers:
             load_frozen = partial(load, trainable=False, checkpointing=False)
             teachers = {name: model and load_frozen(model) for name, model in settings.teachers.items()}
@@ -155,6 +157,8 @@ class Learner:
         if self._critic:
             optimizers["critic_"] = self._critic.optimizer
         self.state = LearnerState(optimizers, estimator_state, settings.timeout_sec)
+        models = [self.model, self._reference.model, self._critic and self._critic.model, *teachers.values()]
+        self.parking = Parking(list(filter(None, models)), list(optimizers.values()), settings.device)
 
     def step(
         self,

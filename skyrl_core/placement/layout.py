@@ -135,11 +135,12 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, roles
     cpus = min(node.cpus for node in nodes)
     if trains_and_samples and engines and engines.runs_beside_learner:
         cpus //= 2
+    transport = engines.transport if engines and gpus else "gloo"
     layout = Layout(
         roles=roles,
         device="cuda" if gpus else "cpu",
         engine_dtype=dtype,
-        transport=engines.transport if engines and gpus and not shares_gpus else "gloo",
+        transport="ipc" if shares_gpus and transport == "nccl" else transport,
         shares_gpus=shares_gpus,
         single_node=len(nodes) == 1 and all(map(is_loopback, roles.server_urls)),
         cpus_per_node=max(1, cpus),

@@ -38,7 +38,7 @@ class EngineRole:
     server_urls: tuple[str, ...] | None = None
     """The servers that somebody else runs, or None where the job starts its own engines."""
     transport: str = "nccl"
-    """How weights reach an engine that has GPUs of its own."""
+    """How weights reach an engine on GPUs. On shared ones, CUDA IPC takes the place of `nccl`."""
     records_kept_sets: bool = False
     records_routing: bool = False
     vllm_arguments: Mapping[str, Any] = field(default_factory=dict)

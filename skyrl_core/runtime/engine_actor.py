@@ -136,6 +136,9 @@ class EngineClient(ActorClient):
 
     # Only the job's own engines share GPUs and take adapters.
     start_on_gpus = remote(EngineActor.start)
+    sleep = remote(EngineActor.sleep)
+    wake_weights = remote(EngineActor.wake_weights)
+    change_transport = remote(EngineActor.change_transport)
     load_adapter = remote(EngineActor.load_adapter)
     use_adapter = remote(EngineActor.use_adapter)
     sample = remote(EngineActor.sample, abortable=True)
@@ -175,4 +178,6 @@ def engine_settings(config: Config, model: ModelSource, layout: Layout) -> Engin
         size=role.size,
         exports_to_ray=generator.enable_ray_prometheus_stats,
         records_routing=role.records_routing,
+        sleeps=layout.engines_sleep,
+        startup_sec=config.trainer.timeouts.startup_sec,
     )

@@ -19,6 +19,7 @@ from skyrl_core.runtime.backend import ActorBackend, ActorHandle, ActorOptions, 
 from skyrl_core.runtime.clients import ActorClient
 from skyrl_core.runtime.deadlines import Deadlines
 from skyrl_core.runtime.engine_actor import EngineActor, EngineClient, RemoteEngineActor, engine_settings
+from skyrl_core.runtime.gpu_turns import GpuTurns
 from skyrl_core.runtime.learner_actor import RankActor
 from skyrl_core.runtime.learner_group import LearnerGroup, RankClient
 from skyrl_core.runtime.pool import Pool, PoolMember
@@ -52,7 +53,7 @@ class Fleet:
     ) -> None:
         self._backend = backend
         self._config = config
-        self._model = model
+        self.model = model
         self._run_dir = run_dir
         self._rank_actor = rank_actor
         self.layout = layout
@@ -60,6 +61,8 @@ class Fleet:
 
         self.learner = LearnerGroup()
         self.engines = self._new_pool(self._spawn_engine, self._start_engine)
+        self.turns = GpuTurns(layout, self.learner, self.engines, self.deadlines, self.hold)
+        self.engines.turn_to_replace = self.turns.for_new_engine
         self.workers = self._new_pool(self._spawn_worker, self._start_worker)
         self.reward_models = self._new_pool(self._spawn_reward_model, self._start_reward_model)
         self.reference = ReferenceGroup()
@@ -146,9 +149,9 @@ class Fleet:
     async def _start(self, learner_state: Path | None) -> None:
         await self._place()
         pools = self._pools_without_weights
-        await asyncio.gather(self._load_models(), self.reference.start(), *(pool.start() for pool in pools))
-        if learner_state:
-            await self.learner.load(learner_state)
+        await asyncio.gather(
+            self._load_models(learner_state), self.reference.start(), *(pool.start() for pool in pools)
+        )
 
     async def _place(self) -> None:
         roles = self.layout.roles
@@ -185,14 +188,20 @@ class Fleet:
                 self._teacher_places[role.name] = await self._backend.reserve(sizes, "PACK")
             self.teachers[role.name].spawn(role.engines or 1)
 
-    async def _load_models(self) -> None:
+    async def _load_learner(self, state: Path | None) -> None:
+        await self.learner.start()
+        if state:
+            await self.learner.load(state)
+
+    async def _load_models(self, learner_state: Path | None) -> None:
         if self.layout.shares_gpus:
             # vLLM sizes its cache by watching the GPU's free memory, which a loading learner would disturb.
-            await self.learner.start()
+            await self._load_learner(learner_state)
+            await self.turns.make_room()
             self._shared_gpus = await self.learner.visible_gpus()
             await self.engines.start()
         else:
-            await asyncio.gather(self.learner.start(), self.engines.start())
+            await asyncio.gather(self._load_learner(learner_state), self.engines.start())
 
     def _spawn[**P](
         self, options: ActorOptions, kind: Callable[Concatenate[ActorProcess, P], object], *args: P.args, **kw: P.kwargs
@@ -215,15 +224,15 @@ class Fleet:
             place=place,
             concurrent=False,
         )
-        handle = self._spawn(options, kind, self._config, self._model, layout, rank)
+        handle = self._spawn(options, kind, self._config, self.model, layout, rank)
         return self._new_client(RankClient, handle, options)
 
     def _spawn_teacher(self, role: TeacherRole, index: int) -> TeacherClient:
         log_file = self._log_file(f"teacher-{role.name}-{index}")
         variables = actor_variables(self.layout, peers=role.engines * role.size or 1, holds_a_model=role.engines > 0)
         if role.engines:
-            folder = self._model.engine_teachers[role.name]
-            settings = teacher_engine_settings(role.teacher, folder, self._model, self.layout)
+            folder = self.model.engine_teachers[role.name]
+            settings = teacher_engine_settings(role.teacher, folder, self.model, self.layout)
             place = self._teacher_places[role.name][index]
             options = ActorOptions(log_file, variables, gpus=self._gpus(role.size), place=place)
             handle = self._spawn(options, TeacherEngineActor, settings)
@@ -238,7 +247,7 @@ class Fleet:
     def _spawn_engine(self, index: int) -> EngineClient:
         role = self.layout.roles.engines
         assert role, "only a job with engines has slots for them"
-        settings = engine_settings(self._config, self._model, self.layout)
+        settings = engine_settings(self._config, self.model, self.layout)
         log_file = self._log_file(f"engine-{index}")
         variables = actor_variables(self.layout, peers=role.count * role.size, holds_a_model=role.server_urls is None)
         if role.server_urls is None:
@@ -271,8 +280,8 @@ class Fleet:
         return self._new_client(RewardModelClient, handle, options)
 
     async def _start_reward_model(self, index: int, reward_model: RewardModelClient) -> None:
-        assert self._model.reward_folder, "a job with a reward model has fetched it"
-        await reward_model.start(self._model.reward_folder)
+        assert self.model.reward_folder, "a job with a reward model has fetched it"
+        await reward_model.start(self.model.reward_folder)
 
     def _spawn_worker(self, index: int) -> WorkerClient:
         options = ActorOptions(
@@ -283,7 +292,7 @@ class Fleet:
         return self._new_client(WorkerClient, self._spawn(options, WorkerActor), options)
 
     async def _start_worker(self, index: int, worker: WorkerClient) -> None:
-        self._worker_nodes[index] = await worker.start(self._config, self._run_dir, index, self._model)
+        self._worker_nodes[index] = await worker.start(self._config, self._run_dir, index, self.model)
         if index == 0 and self._config.generator.enable_http_endpoint:
             file = self._run_dir / "endpoint.json"
             url = await worker.open_endpoint(several_nodes=not self.layout.single_node, file=file)

@@ -88,9 +88,8 @@ class RankActor:
         import torch
         import torch.distributed as dist
 
-        limits = self._config.trainer.timeouts
         ranks = self._layout.roles.ranks
-        timeout = timedelta(seconds=max(limits.startup_sec, limits.learner_sec))
+        timeout = timedelta(seconds=self._config.trainer.timeouts.collective_sec)
         listening = self._listener.detach() if self._listener else None
         store = dist.TCPStore(host, port, ranks, self._rank == 0, timeout, master_listen_fd=listening, use_libuv=False)
         backend = "gloo"
@@ -123,14 +122,19 @@ class RankActor:
         import torch
 
         from skyrl_core.learner.checkpoint_form import in_checkpoint_form, stored_groups
-        from skyrl_core.weight_sync.sender import WeightSender
+        from skyrl_core.weight_sync.sender import BroadcastSender, IpcSender
         from skyrl_core.weight_sync.weights import RoundedWeights
 
         layout = self._layout
         model = self._learner.model
         dtype = getattr(torch, layout.engine_dtype)
         self._sent = RoundedWeights(stored_groups(model), lambda group: in_checkpoint_form(model, group), dtype)
-        self._sender = WeightSender(self._sent, layout.roles.engine_size, layout.transport, self._host, self._rank)
+        size = layout.roles.engine_size
+        self._senders: dict[str, BroadcastSender | IpcSender] = {
+            "nccl": BroadcastSender(self._sent, size, "nccl", self._host, self._rank),
+            "gloo": BroadcastSender(self._sent, size, "gloo", self._host, self._rank),
+            "ipc": IpcSender(self._sent, size, self._rank),
+        }
 
     @collective
     def train(self, mini_batches: list[RankPlan], rates: LearningRates, stop_file: Path) -> dict[str, float] | None:
@@ -180,20 +184,43 @@ class RankActor:
         self._learner.state.check()
 
     @collective
-    def connect(self, engines: Sequence[ActorHandle], abort_signal: AbortSignal) -> list[SentTensor]:
-        """Builds the transfer group with these engines. Rank 0 returns the tensors that it will send."""
-        self._sender.connect([engine.native for engine in engines], abort_signal)
+    def connect(
+        self, engines: Sequence[ActorHandle | None], transport: str, abort_signal: AbortSignal
+    ) -> list[SentTensor]:
+        """Builds the transfer group with each slot's engine, if any. Rank 0 returns the tensors that it will send."""
+        self._sender = self._senders[transport]
+        self._sender.connect([engine and engine.native for engine in engines], abort_signal)
         return self._sent.describe() if self._rank == 0 else []
 
     @collective
     def send_weights(self, version: int, abort_signal: AbortSignal) -> None:
-        """Broadcasts the weights to the transfer group, whose engines must be paused."""
+        """Sends the weights to the transfer group, whose engines must be paused."""
         self._sender.send(version, abort_signal)
 
     @collective
     def digests(self, placements: list[list[Placement]]) -> list[list[str]]:
         """Returns the digests that an engine should have of these placements. Both are `[process][tensor]`."""
         return self._sent.digests(placements)
+
+    def make_room(self, keep_weights: bool) -> None:
+        """Gives back the GPU memory that the engines need: torch's cache, and if they sleep, the learner's state."""
+        if self._layout.engines_sleep:
+            if keep_weights:
+                self._learner.parking.park_moments()
+            else:
+                self._learner.parking.park()
+        self._release_cache()
+
+    def unpark(self) -> None:
+        """Brings the learner's state back from the host. The engines must be asleep."""
+        self._learner.parking.unpark()
+
+    def _release_cache(self) -> None:
+        import torch
+
+        if self._layout.device == "cuda":
+            torch.cuda.ipc_collect()  # a buffer that an engine has read is freed only so
+            torch.cuda.empty_cache()
 
     @collective
     def write_adapter(self, folder: Path) -> list[str]:
@@ -222,6 +249,8 @@ class RankActor:
             shutil.rmtree(partial, ignore_errors=True)
         adapter_only = trainer.policy.model.lora.export == "adapter"
         self._learner.export(partial, getattr(torch, trainer.export_dtype), adapter_only=adapter_only)
+        if self._layout.shares_gpus:
+            self._release_cache()
         if self._rank == 0:
             save_for_serving(self._model.tokenizer(), self._model.stop_token_ids, partial)
             replace_folder(folder, partial)

@@ -53,6 +53,8 @@ class LearnerGroup:
     connect = _on_every_rank(RankActor.connect)
     send_weights = _on_every_rank(RankActor.send_weights)
     digests = _on_every_rank(RankActor.digests)
+    make_room = _on_every_rank(RankActor.make_room)
+    unpark = _on_every_rank(RankActor.unpark)
     write_adapter = _on_every_rank(RankActor.write_adapter)
 
     async def start(self) -> None:

@@ -61,7 +61,7 @@ def supervised_settings(config: Config, model: ModelSource, device: str) -> Lear
         loss=_CROSS_ENTROPY,
         optimizer=optimizer_settings(policy.optimizer_config, _z_clip(trainer.algorithm)),
         gradient_checkpointing=trainer.gradient_checkpointing,
-        timeout_sec=trainer.timeouts.learner_sec,
+        timeout_sec=trainer.timeouts.collective_sec,
         forward_batch_size=trainer.micro_forward_batch_size_per_gpu,
         max_tokens=max_tokens,
         max_forward_tokens=max(max_tokens, trainer.micro_forward_batch_size_per_gpu * model.context_window),

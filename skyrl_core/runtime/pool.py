@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -75,6 +75,8 @@ class Pool[A: PoolMember]:
         self._on_change = on_change
         self._deadlines = deadlines
         self._max_replacements = max_replacements
+        self.turn_to_replace: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+        """A replacement starts inside this, and the wait for that does not count against its deadline."""
         self._slots: list[_Slot[A]] = []
         self._changed = asyncio.Event()
 
@@ -87,6 +89,11 @@ class Pool[A: PoolMember]:
     def accepting(self) -> list[A]:
         """The actors that may be given new work."""
         return [slot.actor for slot in self._slots if slot.ready and not slot.worn]
+
+    @property
+    def by_slot(self) -> list[A]:
+        """Each slot's actor, whatever its state."""
+        return [slot.actor for slot in self._slots]
 
     @property
     def responsive_by_slot(self) -> list[A | None]:
@@ -168,7 +175,8 @@ class Pool[A: PoolMember]:
             else:
                 slot.replacements += 1
                 logger.warning("%s. Replacement %d of at most %d", slot.loss, slot.replacements, limit)
-            await self._replace(index)
+            async with self.turn_to_replace():
+                await self._replace(index)
 
     async def _replace(self, index: int) -> None:
         slot = self._slots[index]

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import ActorLostError, RunError
@@ -24,6 +24,11 @@ _TENSORS_CHECKED = 8
 _EXPERT_TENSORS_CHECKED = 2
 _PROBE_PROMPT_TOKENS = 16
 _PROBE_REPLY_TOKENS = 16
+# The long probe is judged by itself, and in bfloat16 a mean of few tokens would be too noisy for that.
+_LONG_REPLY_TOKENS = {"cpu": _PROBE_REPLY_TOKENS, "cuda": 64}
+_MAX_LONG_PROBE_TOKENS = {"cpu": 1024, "cuda": 32768}
+_CPU_PROBE_WORK = 2 * 10**10
+"""The most that the long probe's tokens times the model's parameters may be on a CPU."""
 # The largest mean absolute logprob gap allowed, by the coarser of the learner's and the engine's dtypes.
 # docs/architecture.md has the measured gaps.
 PROBE_THRESHOLDS = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
@@ -39,11 +44,23 @@ class _WrongWeightsError(RunError):
     """A transfer has completed and delivered wrong weights. It is not repeated, since another would too."""
 
 
+class _Probe(NamedTuple):
+    """Some prompts for one engine to continue, whose logprob gaps are judged together."""
+
+    engine: EngineClient
+    prompts: list[list[int]]
+    reply_tokens: int = _PROBE_REPLY_TOKENS
+    where: str = ""
+    """Words for a message, if the positions are special."""
+
+
 class WeightSync:
-    """Broadcasts the learner's weights to the engines, and checks what has arrived."""
+    """Sends the learner's weights to the engines, and checks what has arrived."""
 
     def __init__(self, fleet: Fleet, spool: Path, max_retries: int) -> None:
         self._fleet = fleet
+        self._transport = fleet.layout.transport
+        self._version = 0
         self._spool = spool
         self._max_retries = max_retries
         self._transfer_group: list[EngineClient] = []
@@ -60,27 +77,52 @@ class WeightSync:
         fleet = self._fleet
         # If the very first one fails, the set-up is at fault.
         retries_left = self._max_retries if self._has_synced else 0
+        self._version = version
         fleet.hold()
         while True:
             await fleet.engines.until(lambda: fleet.engines.ready)
-            engines = fleet.engines.ready
-            abort_signal = AbortSignal(str(self._spool / f"abort-{uuid.uuid4().hex}"), fleet.deadlines.sync.seconds)
-            try:
-                transfer = self._watched_transfer(engines, version, abort_signal)
-                await fleet.deadlines.sync.wait("It", transfer)  # its message goes on from "Weight sync N broke: "
-                self._has_synced = True
-                fleet.serve(engines)
-                return
-            except BaseException as error:
-                abort_signal.trigger(str(error))
-                if isinstance(error, _WrongWeightsError) or not isinstance(error, RunError):
-                    raise
+            async with fleet.turns.for_learner():
+                if not fleet.engines.ready:
+                    continue
+                error = await self._try_sync(fleet.engines.ready, version)
+                if error is None:
+                    return
                 cause = f"Weight sync {version} broke: {error}"
-            if not retries_left:
-                raise ActorLostError(cause)
-            retries_left -= 1
-            logger.warning("%s. Trying again", cause)
-            await self._leave_broken_transfer(cause)
+                if self._transport == "ipc" and not self._has_synced:
+                    await self._give_up_ipc(cause)
+                    continue
+                if isinstance(error, _WrongWeightsError):
+                    raise error
+                if not retries_left:
+                    raise ActorLostError(cause)
+                retries_left -= 1
+                logger.warning("%s. Trying again", cause)
+                await self._leave_broken_transfer(cause)
+
+    async def _try_sync(self, engines: list[EngineClient], version: int) -> RunError | None:
+        """Makes one transfer, after which the engines serve. If it breaks, this aborts it and returns why."""
+        deadline = self._fleet.deadlines.sync
+        abort_signal = AbortSignal(str(self._spool / f"abort-{uuid.uuid4().hex}"), deadline.seconds)
+        try:
+            transfer = self._watched_transfer(engines, version, abort_signal)
+            await deadline.wait("It", transfer)  # its message goes on from "Weight sync N broke: "
+        except BaseException as error:
+            abort_signal.trigger(str(error))
+            if isinstance(error, RunError):
+                return error
+            raise
+        self._has_synced = True
+        self._fleet.serve(engines)
+        return None
+
+    async def _give_up_ipc(self, cause: str) -> None:
+        """Changes to gloo, because CUDA IPC has not passed its trial at start-up."""
+        logger.warning("CUDA IPC does not work here, so weights will go over gloo, which is slower. %s", cause)
+        self._transport = "gloo"
+        await self._leave_broken_transfer(cause)
+        engines = self._fleet.engines
+        if not self._max_retries and engines.ready != engines.by_slot:  # nothing will replace the lost one
+            raise ActorLostError(f"{cause}. Set generator.weight_sync_backend=gloo")
 
     async def _leave_broken_transfer(self, cause: str) -> None:
         """Gets the engines and the ranks out of a transfer that broke, and forgets its group."""
@@ -105,17 +147,27 @@ class WeightSync:
             transfer.cancel()
 
     async def _transfer(self, engines: list[EngineClient], version: int, abort_signal: AbortSignal) -> None:
-        """Pauses the engines, broadcasts the weights, checks them, and resumes the engines."""
-        learner = self._fleet.learner
+        """Pauses the engines, sends the weights, checks them, and resumes the engines."""
+        fleet = self._fleet
         await asyncio.gather(*(engine.pause() for engine in engines))
+        await fleet.turns.begin_sync(engines)
         if engines != self._transfer_group:
-            sent = await learner.connect([engine.handle for engine in engines], abort_signal)
-            self._transfer_group = engines
-            if not self._comparable:
-                await self._find_comparable(sent)
-        await learner.send_weights(version, abort_signal)
+            await self._connect(engines, abort_signal)
+        await fleet.learner.send_weights(version, abort_signal)
         await self.check_tensors(version)
+        await fleet.turns.make_room()
         await asyncio.gather(*(engine.resume() for engine in engines))
+
+    async def _connect(self, engines: list[EngineClient], abort_signal: AbortSignal) -> None:
+        """Makes these engines the transfer group."""
+        fleet = self._fleet
+        if self._transport != fleet.layout.transport:  # which every engine starts with
+            await asyncio.gather(*(engine.change_transport(self._transport) for engine in engines))
+        handles = [engine.handle if engine in engines else None for engine in fleet.engines.by_slot]
+        sent = await fleet.learner.connect(handles, self._transport, abort_signal)
+        self._transfer_group = engines
+        if not self._comparable:
+            await self._find_comparable(sent)
 
     async def _find_comparable(self, sent: list[SentTensor]) -> None:
         """Finds the engines' tensors that hold plain copies of what is sent. vLLM computes or converts a few others."""
@@ -153,40 +205,83 @@ class WeightSync:
                 )
 
     async def compare(self, tokenizer: Any, sampling: Sampling) -> float:
-        """Probes the engines with a few plain texts, and returns the worst engine's mean logprob gap."""
-        layout = self._fleet.layout
-        prompts = [tokenizer.encode(text)[:_PROBE_PROMPT_TOKENS] for text in _PROBE_TEXTS]
-        dtype = "bfloat16" if layout.device == "cuda" else layout.engine_dtype
-        probing = self.probe(prompts, sampling, dtype)
-        return await self._fleet.deadlines.sync.wait("Comparing the engines with the learner", probing)
+        """Probes the engines with a few short texts and a long one, and returns the worst mean logprob gap."""
+        try:
+            return await self._compare(tokenizer, sampling)
+        except _WrongWeightsError as error:
+            if self._transport != "ipc":
+                raise
+            await self._give_up_ipc(str(error))
+        await self.sync(self._version)
+        return await self._compare(tokenizer, sampling)
 
-    async def probe(self, prompts: list[list[int]], sampling: Sampling, dtype: str) -> float:
-        """Stops the run if an engine disagrees with the learner. Returns the worst engine's mean gap."""
-        means = [fmean(gaps) for gaps in await self.logprob_gaps(prompts, sampling)]
-        for engine, mean in zip(self._transfer_group, means, strict=True):
+    async def _compare(self, tokenizer: Any, sampling: Sampling) -> float:
+        fleet = self._fleet
+        layout = fleet.layout
+        texts = [tokenizer.encode(text) for text in _PROBE_TEXTS]
+        dtype = "bfloat16" if layout.device == "cuda" else layout.engine_dtype
+        probing = self.probe([ids[:_PROBE_PROMPT_TOKENS] for ids in texts], sampling, dtype, self._long_prompt(texts))
+        gap = await fleet.deadlines.sync.wait("Comparing the engines with the learner", probing)
+        if layout.engines_sleep:  # they have made way for the learner's half of the probe
+            await self.sync(self._version)
+        else:
+            await fleet.turns.make_room()
+        return gap
+
+    def _long_prompt(self, texts: list[list[int]]) -> list[int]:
+        """Draws a prompt that nearly fills the window, as far as that is cheap. It is empty if none is."""
+        model = self._fleet.model
+        device = self._fleet.layout.device
+        length = min(model.context_window, _MAX_LONG_PROBE_TOKENS[device])
+        if device == "cpu":
+            length = min(length, _CPU_PROBE_WORK // model.parameters)
+        length -= _LONG_REPLY_TOKENS[device]
+        if length <= _PROBE_PROMPT_TOKENS:
+            return []
+        # In a random order: a model continues a repeated text with certainty, whatever is wrong with it.
+        plain_tokens = [token for ids in texts for token in ids[1:]]
+        return texts[0][:1] + random.Random(0).choices(plain_tokens, k=length - 1)
+
+    async def probe(
+        self, prompts: list[list[int]], sampling: Sampling, dtype: str, long_prompt: list[int] | None = None
+    ) -> float:
+        """Stops the run if an engine disagrees with the learner. Returns the worst mean gap."""
+        layout = self._fleet.layout
+        probes = [_Probe(engine, prompts) for engine in self._transfer_group]
+        if long_prompt:
+            # The job's own engines have the same settings, so one stands for all.
+            engines = self._transfer_group[:1] if layout.roles.local_engines else self._transfer_group
+            where = f" after {len(long_prompt)} tokens"
+            probes += [_Probe(engine, [long_prompt], _LONG_REPLY_TOKENS[layout.device], where) for engine in engines]
+        means = [fmean(gaps) for gaps in await self._gaps(probes, sampling)]
+        for probe, mean in zip(probes, means, strict=True):
             if not mean <= PROBE_THRESHOLDS[dtype]:  # so NaN fails too
-                raise RunError(
-                    f"{engine.name} and the learner disagree on the same weights: their logprobs differ "
-                    f"by {mean:.3g} on average, and {dtype} allows {PROBE_THRESHOLDS[dtype]:g}"
+                raise _WrongWeightsError(
+                    f"{probe.engine.name} and the learner disagree on the same weights: their logprobs{probe.where} "
+                    f"differ by {mean:.3g} on average, and {dtype} allows {PROBE_THRESHOLDS[dtype]:g}"
                 )
         return max(means)
 
     async def logprob_gaps(self, prompts: list[list[int]], sampling: Sampling) -> list[list[float]]:
         """Has every engine continue the prompts, and returns, for each, its tokens' distances from the learner."""
+        return await self._gaps([_Probe(engine, prompts) for engine in self._transfer_group], sampling)
 
-        async def continuation(engine: EngineClient, seed: int, prompt: list[int]) -> Turn:
+    async def _gaps(self, probes: list[_Probe], sampling: Sampling) -> list[list[float]]:
+        async def continuation(probe: _Probe, seed: int, prompt: list[int]) -> Turn:
             ignore_stop = True
-            reply, _ = await engine.generate(prompt, sampling, _PROBE_REPLY_TOKENS, seed, ignore_stop)
+            reply, _ = await probe.engine.generate(prompt, sampling, probe.reply_tokens, seed, ignore_stop)
             return Turn(prompt, reply)
 
-        async def continuations(engine: EngineClient) -> list[Turn]:
-            return await asyncio.gather(*(continuation(engine, seed, prompt) for seed, prompt in enumerate(prompts)))
+        async def continuations(probe: _Probe) -> list[Turn]:
+            return await asyncio.gather(*(continuation(probe, *each) for each in enumerate(probe.prompts)))
 
+        sampled = await asyncio.gather(*map(continuations, probes))
         gaps = []
-        for turns in await asyncio.gather(*map(continuations, self._transfer_group)):
-            learner_logprobs = await self._fleet.learner.logprobs([[turn] for turn in turns])
-            engine_logprobs = [logprob for turn in turns for logprob in turn.reply.logprobs]
-            gaps.append([abs(a - b) for a, b in zip(learner_logprobs, engine_logprobs, strict=True)])
+        async with self._fleet.turns.for_learner():
+            for turns in sampled:
+                learner_logprobs = await self._fleet.learner.logprobs([[turn] for turn in turns])
+                engine_logprobs = [logprob for turn in turns for logprob in turn.reply.logprobs]
+                gaps.append([abs(a - b) for a, b in zip(learner_logprobs, engine_logprobs, strict=True)])
         return gaps
 
 
@@ -195,6 +290,7 @@ class AdapterSync(WeightSync):
 
     def __init__(self, fleet: Fleet, spool: Path, max_retries: int) -> None:
         super().__init__(fleet, spool, max_retries)
+        self._transport = "files"
         self._written_version: int | None = None
         self._written_digests: list[str] = []
 
@@ -208,12 +304,16 @@ class AdapterSync(WeightSync):
         if version != self._written_version:  # a repeated sync must not rewrite a folder that an engine may be reading
             self._written_digests = await self._fleet.learner.write_adapter(folder)
             self._written_version = version
+        await self._fleet.turns.begin_sync(engines)
         loaded = await asyncio.gather(*(engine.load_adapter(folder, version) for engine in engines))
         for engine, processes in zip(engines, loaded, strict=True):
             if any(digests != self._written_digests for digests in processes):
                 raise _WrongWeightsError(f"After sync {version}, {engine.name} does not hold the learner's adapter")
         self._transfer_group = engines
         in_use = await asyncio.gather(*(engine.use_adapter(folder, version) for engine in engines))
+        if self._fleet.layout.engines_sleep:
+            await self._fleet.turns.make_room()
+            await asyncio.gather(*(engine.resume() for engine in engines))
         for unused in set(self._spool.glob("adapter-*")).difference(*in_use):
             shutil.rmtree(unused)
 

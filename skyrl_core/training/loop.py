@@ -66,7 +66,8 @@ class TrainingLoop[Batch]:
             batch = await self._source.next_batch()
             if batch is None:
                 return
-            if trainer.eval_holds_training or self.policy.step == 0:
+            # Sleeping engines would hold an evaluation's episodes for the whole step, and so spoil their time limits.
+            if trainer.eval_holds_training or self.policy.step == 0 or self._context.layout.engines_sleep:
                 await self._source.wait_for_evaluation()
             async with self.policy.lock:
                 await self._step(batch)

@@ -32,8 +32,9 @@ class Policy:
     async def train(self, plan: StepPlan) -> dict[str, float] | None:
         """Has the ranks take a step, and returns its metrics. None means that they have abandoned it."""
         self._context.progress.phase = "training"
-        training = self.fleet.learner.train(plan.mini_batches, plan.rates, self._stop_file)
-        return await self.fleet.deadlines.learner.wait(f"Step {self.step + 1}", training)
+        async with self.fleet.turns.for_learner():
+            training = self.fleet.learner.train(plan.mini_batches, plan.rates, self._stop_file)
+            return await self.fleet.deadlines.learner.wait(f"Step {self.step + 1}", training)
 
     def abandon_step(self) -> None:
         """Asks the ranks to leave the step that they are in, if they still can without a change to the weights."""

@@ -178,6 +178,7 @@ class RolloutSource:
         if "eval/tasks" in row and (row.get("eval/version_max") or 0) <= step:
             return
         training_waits = self._trainer.waits_for_evaluations or step == 0 or self.exhausted
+        training_waits |= self._context.layout.engines_sleep
         self._validation.begin(step, beside_training=not training_waits)
 
     async def wait_for_evaluation(self) -> None:

@@ -1,6 +1,7 @@
 """Short fingerprints of tensors, to compare them across processes."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -25,20 +26,27 @@ def placement_digest(placement: Placement, views: list[View], tensor_named: Call
     """Returns the digest of a placement's sources or of its targets. The two are equal after a sync."""
     dtype = getattr(torch, placement["dtype"])
     parts = (_part(tensor_named(view["tensor"]), view).to(dtype) for view in views)
-    return "".join(map(digest, parts)) if placement["is_ordered"] else _unordered_digest(parts)
+    if placement["is_ordered"]:
+        return "".join(map(digest, parts))
+    return _unordered_digest(parts, run=math.prod(placement["targets"][0]["shape"]))
 
 
 def _part(tensor: Tensor, view: View) -> Tensor:
     return tensor.detach().as_strided(view["shape"], view["stride"], tensor.storage_offset() + view["offset"])
 
 
-def _unordered_digest(parts: Iterable[Tensor]) -> str:
-    """Sums the bit patterns of all elements, and their squares, so that opposite changes do not cancel."""
+def _unordered_digest(parts: Iterable[Tensor], run: int) -> str:
+    """Hashes two sums for each `run` elements: of their bit patterns, and of the squares, lest changes cancel."""
+    hashed = hashlib.sha256()
     total = 0
     squares = 0
+    elements = 0
     for part in parts:
         for chunk in part.flatten().split(_SUMMED_AT_ONCE):
             bits = chunk.view(_INTEGERS[chunk.element_size()]).long()
             total += int(bits.sum())
             squares += int(bits.square().sum())  # it may wrap around
-    return f"{total:x}/{squares % 2**64:x}"
+        elements += part.numel()
+        if elements % run == 0:
+            hashed.update(f"{total:x}/{squares % 2**64:x};".encode())
+    return hashed.hexdigest()[:16]

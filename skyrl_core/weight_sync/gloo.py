@@ -1,11 +1,12 @@
 """vLLM's NCCL weight transfer with gloo as its communicator.
 
-It serves CPUs, and a GPU that learner and engine share: NCCL refuses two ranks on one device.
+It serves CPUs, and shared GPUs where CUDA IPC fails: NCCL refuses two ranks on one device.
 """
 
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -20,10 +21,10 @@ from vllm.distributed.weight_transfer.nccl_engine import (
     NCCLWeightTransferEngine,
 )
 
+from skyrl_core.weight_sync import joining
+
 # A backstop. The driver's own deadline on a sync is the one that a user sets.
 _TIMEOUT = timedelta(hours=1)
-# No abort signal can end the wait for a member that has died before it joined.
-_JOIN_SEC = 120
 _POLL = timedelta(seconds=0.2)
 # gloo cannot cancel a broadcast, and freeing its group would wait for it.
 _abandoned: list[object] = []
@@ -34,7 +35,7 @@ class GlooCommunicator:
 
     def __init__(self, host: str, port: int, rank: int, world_size: int) -> None:
         self.rank = rank
-        self._rendezvous = StatelessProcessGroup.create(host, port, rank, world_size, store_timeout=_JOIN_SEC)
+        self._rendezvous = StatelessProcessGroup.create(host, port, rank, world_size, store_timeout=joining.JOIN_SEC)
         self._group: Any = ProcessGroupGloo(PrefixStore("weights", self._rendezvous.store), rank, world_size, _TIMEOUT)
 
     def broadcast(self, tensor: torch.Tensor, src: int, stream: object = None) -> None:
@@ -59,6 +60,11 @@ class GlooCommunicator:
         self._group = None
 
 
+def _join_group(host: str, port: int, rank: int, world_size: int) -> GlooCommunicator:
+    """Keeps the deadline also once the store is reached, where gloo would wait for as long as for a broadcast."""
+    return joining.join_in_time(partial(GlooCommunicator, host, port, rank, world_size))
+
+
 @dataclass
 class GlooInitInfo(NCCLTrainerInitInfo):
     """The settings that make vLLM's factory choose `GlooSender`."""
@@ -73,7 +79,7 @@ class GlooSender(NCCLTrainerWeightTransferEngine):
     init_info_cls = GlooInitInfo
 
     def _open_trainer_endpoint(self, init_info: GlooInitInfo) -> None:
-        self.model_update_group = GlooCommunicator(
+        self.model_update_group = _join_group(
             init_info.master_address, init_info.master_port, self._group_rank, init_info.world_size
         )
 
@@ -92,7 +98,7 @@ class GlooReceiver(NCCLWeightTransferEngine):
         self.rank_offset = init_info.rank_offset
         self._last_update_info.clear()
         rank = init_info.rank_offset + self.parallel_config.rank
-        self.model_update_group = GlooCommunicator(
+        self.model_update_group = _join_group(
             init_info.master_address, init_info.master_port, rank, init_info.world_size
         )
 

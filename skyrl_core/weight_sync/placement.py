@@ -29,4 +29,7 @@ class Placement(TypedDict):
     """The parts of the engine's tensor that hold them."""
     dtype: str
     is_ordered: bool
-    """Whether each target holds its source's elements in their order. Otherwise the targets hold them in any order."""
+    """Whether each target holds its source's elements in their order.
+
+    Otherwise each target is an expert, or all of them, and holds as many of the next sources' elements in any order.
+    """

@@ -9,11 +9,24 @@ import ray
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
+import skyrl_core.weight_sync.nccl  # noqa: F401  (which gives joining its deadline)
 from skyrl_core.weight_sync.abort import AbortSignal
 from skyrl_core.weight_sync.gloo import GlooInitInfo
+from skyrl_core.weight_sync.ipc import shared_chunks
 from skyrl_core.weight_sync.weights import RoundedWeights
 
 _INIT_INFO = {"nccl": NCCLTrainerInitInfo, "gloo": GlooInitInfo}
+
+
+def _wait(calls: list[Any], abort_signal: AbortSignal) -> None:
+    """Waits for calls to engines, and aborts on the first failure, which would block all the other members."""
+    try:
+        while calls:
+            done, calls = ray.wait(calls)
+            ray.get(done)
+    except ray.exceptions.RayError as error:
+        abort_signal.trigger(f"an engine failed: {str(error).strip().splitlines()[-1][:300]}")
+        raise
 
 
 class _TransferClient:
@@ -43,19 +56,11 @@ class _TransferClient:
         self._wait([engine.finish_update.remote(self.version) for engine in self._engines])
 
     def _wait(self, calls: list[Any]) -> None:
-        """Waits for the calls, and aborts on the first failure, which would block the rest and our own broadcast."""
-        abort_signal = self.abort_signal
-        try:
-            while calls:
-                done, calls = ray.wait(calls)
-                ray.get(done)
-        except ray.exceptions.RayError as error:
-            abort_signal.trigger(f"an engine failed: {str(error).strip().splitlines()[-1][:300]}")
-            raise
+        _wait(calls, self.abort_signal)
 
 
-class WeightSender:
-    """Sends the learner's weights to the engines.
+class BroadcastSender:
+    """Sends the learner's weights to the engines over NCCL or gloo.
 
     Every rank builds one and makes the same calls. Rank 0 broadcasts, and the others only help to gather.
     """
@@ -69,9 +74,10 @@ class WeightSender:
         self._transfer: Any = None
 
     def connect(self, engines: Sequence[Any], abort_signal: AbortSignal) -> None:
-        """Replaces the transfer group, whose members are fixed."""
+        """Replaces the transfer group, whose members are fixed. `engines` has None for a slot that is left out."""
         if self._transfer:
             self._transfer.shutdown()
+        engines = [engine for engine in engines if engine]
         self._client = _TransferClient(engines, self._engine_size, abort_signal)
         with socket.create_server((self._host, 0)) as placeholder:  # vLLM insists on binding the port itself
             port = placeholder.getsockname()[1]
@@ -87,3 +93,40 @@ class WeightSender:
         self._client.abort_signal = abort_signal
         with self._weights.one_pass(), abort_signal.aborting(self._transfer.model_update_group):
             self._transfer.send_weights()
+
+
+class IpcSender:
+    """Hands the learner's weights to the engine process that shares this rank's GPU, if there is one.
+
+    Every rank builds one and makes the same calls. The rank of an engine's first process starts and ends its update.
+    """
+
+    def __init__(self, weights: RoundedWeights, engine_size: int, rank: int) -> None:
+        self._weights = weights
+        self._slot, self._process = divmod(rank, engine_size)
+        self._engine: Any = None
+
+    def connect(self, engines: Sequence[Any], abort_signal: AbortSignal) -> None:
+        """Picks this rank's engine. `engines` has one for each slot, or None where that is lost."""
+        self._engine = engines[self._slot] if self._slot < len(engines) else None
+        if self._engine and self._process == 0:
+            _wait([self._engine.join_transfer.remote({"packed": True})], abort_signal)
+
+    def send(self, version: int, abort_signal: AbortSignal) -> None:
+        """Sends all weights to the paused engine. After a failure, the ranks are in step."""
+        with self._weights.one_pass():
+            try:
+                if self._engine:
+                    self._send(version, abort_signal)
+            except Exception as error:
+                abort_signal.trigger(f"a rank failed: {error}")  # now, or the others would never help to end the pass
+                raise
+
+    def _send(self, version: int, abort_signal: AbortSignal) -> None:
+        engine = self._engine
+        if self._process == 0:
+            _wait([engine.start_update.remote(abort_signal)], abort_signal)
+        for chunk in shared_chunks(self._weights):
+            _wait([engine.receive_shared.remote(self._process, chunk, abort_signal)], abort_signal)
+        if self._process == 0:
+            _wait([engine.finish_update.remote(version)], abort_signal)

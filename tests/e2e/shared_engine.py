@@ -174,6 +174,7 @@ def measure(folder, family, dtype="float32"):
         "cached_tokens": engine.cached_tokens,
         "tensors": list(layout),
         "compared": list(placements),
+        "expert_targets": [len(each["targets"]) for each in placements.values() if not each["is_ordered"]],
     }
 
     facts["metrics"] = train(learner, turns)

@@ -85,11 +85,11 @@ def layout(
 
 def test_layouts():
     assert layout([Node(2, 0, 2**34)], 2, engines=2) == ("cpu", "float32", "gloo", False)
-    assert layout(gpu_nodes(1)) == ("cuda", "bfloat16", "gloo", True)
+    assert layout(gpu_nodes(1)) == ("cuda", "bfloat16", "ipc", True)
     assert layout(gpu_nodes(2)) == ("cuda", "bfloat16", "nccl", False)
-    assert layout(gpu_nodes(4), 4, engines=4, colocate=True) == ("cuda", "bfloat16", "gloo", True)
+    assert layout(gpu_nodes(4), 4, engines=4, colocate=True) == ("cuda", "bfloat16", "ipc", True)
     assert layout(gpu_nodes(*[4] * 14), 4, 2, 48) == ("cuda", "bfloat16", "nccl", False)
-    assert layout(gpu_nodes(4), 4, engines=2, size=2, colocate=True) == ("cuda", "bfloat16", "gloo", True)
+    assert layout(gpu_nodes(4), 4, engines=2, size=2, colocate=True) == ("cuda", "bfloat16", "ipc", True)
     assert layout(gpu_nodes(4, 4), 2, engines=3, size=2, parameters=20 * 10**9, offload=True)[2] == "nccl"
 
 

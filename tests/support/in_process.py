@@ -166,8 +166,8 @@ class Rank:
 
     start = export = load = ping
 
-    async def connect(self, engines, abort_signal):
-        self._engines = engines
+    async def connect(self, engines, transport, abort_signal):
+        self._engines = [engine for engine in engines if engine]
         CURRENT.run.groups_built += 1
         return [{"name": "weight"}]
 

@@ -3,6 +3,7 @@
 Each start digests every module that its environment imports, so this one imports no other support.
 """
 
+import asyncio
 from types import SimpleNamespace
 
 import httpx
@@ -44,3 +45,11 @@ class Numbers(Questions):
         """The rest of the name has the task's id, whose hyphens would hide the sample's number."""
         group, sample, _ = name.split("-", 2)
         return await super().run(task, f"{group}-{sample}-task", api_base)
+
+
+class OneQuestion(Numbers):
+    """For a job whose workers have processes of their own, where no test's hooks are."""
+
+    def __init__(self, config, run_dir):
+        super().__init__(config, run_dir)
+        CURRENT.run = SimpleNamespace(reached=lambda *_: asyncio.sleep(0), discarded=[])
