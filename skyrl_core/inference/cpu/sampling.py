@@ -1,8 +1,9 @@
-"""Truncation and seeded sampling over `[requests, vocabulary]` logits."""
+"""Truncation, seeded sampling and the sampled tokens' records, over `[requests, vocabulary]` logits."""
 
 import random
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -17,7 +18,7 @@ def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: A
     """
     if k is None and p is None:
         return logits
-    best, ids = logits.topk(logits.shape[1] if k is None else int(k.max()))
+    best, ids = _top_k(logits, logits.shape[1] if k is None else int(k.max()))
     if k is not None:
         best.masked_fill_(torch.arange(best.shape[1]) >= k[:, None], -torch.inf)
     if p is not None:
@@ -25,6 +26,16 @@ def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: A
         mass_before = probabilities.cumsum(-1) - probabilities
         best.masked_fill_((mass_before >= p[:, None]) & (p[:, None] < 1), -torch.inf)
     return logits.fill_(-torch.inf).scatter_(1, ids, best)
+
+
+def _top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Is `logits.topk(k)`, but searches only the k blocks with the highest maxima, which hold the k best."""
+    if logits.shape[1] % _BLOCK or k * _BLOCK >= logits.shape[1]:
+        return logits.topk(k)
+    blocks = logits.unflatten(1, (-1, _BLOCK)).amax(-1).topk(k, sorted=False).indices
+    candidates = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
+    best, places = logits.gather(1, candidates).topk(k)
+    return best, candidates.gather(1, places)
 
 
 def gumbel_sample_cpu(
@@ -66,3 +77,28 @@ def _invert(shares: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     start = cumulative.gather(1, index)
     end = cumulative.gather(1, index + 1)
     return index[:, 0], ((point - start) / (end - start))[:, 0]
+
+
+def token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """Returns the logprobs of `[requests, ids]`. vLLM's `logsumexp` is slow on the dropped tokens' infinities."""
+    return logits.log_softmax(-1, dtype=torch.float32).gather(1, token_ids.long())
+
+
+def token_ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """Returns for each row how many logits are at least as high as its token's."""
+    at_least = logits >= logits.gather(1, token_ids[:, None])
+    return torch.tensor([np.count_nonzero(row) for row in at_least.numpy()], dtype=torch.int64)
+
+
+def kept_sets(logits: Tensor, has_sampled: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the tokens that truncation left in each row: the first `width` ids, a bitmap of all, and their number."""
+    kept = np.isfinite(logits.float().numpy())
+    kept[~has_sampled.numpy()] = False
+    ids = np.zeros((len(kept), width), dtype=np.int32)
+    counts = np.zeros(len(kept), dtype=np.int32)
+    for index, row in enumerate(kept):
+        found = np.flatnonzero(row)
+        counts[index] = len(found)
+        ids[index, : len(found)] = found[:width]
+    bitmaps = np.packbits(kept, axis=1, bitorder="little")
+    return torch.from_numpy(ids), torch.from_numpy(bitmaps), torch.from_numpy(counts)

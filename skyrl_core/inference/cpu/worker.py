@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm import _cpu_ops
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as experts_oracle
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
-from vllm.v1.worker.cpu import sampler, standalone_model_runner
+from vllm.v1.worker.cpu import logprob, sampler, standalone_model_runner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from skyrl_core.cpu_linear import linear
@@ -48,6 +49,9 @@ def install_kernels() -> None:
         setattr(_cpu_ops, kernel.__name__, kernel)
     standalone_model_runner.StandaloneCPUModelRunner = RoutingRunner
     sampler.apply_top_k_top_p = sampling.apply_top_k_top_p
+    sampler.CPUSamplingMaskTensors.from_logits = staticmethod(_sampling_masks)
+    logprob.compute_token_logprobs = sampling.token_logprobs
+    logprob._compute_token_ranks = sampling.token_ranks
     layer_utils.cpu_unquantized_gemm = lambda layer, inputs, weight, bias=None: linear(inputs, weight, bias)
     layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: None  # it would pack the weights
     experts_oracle.backend_to_kernel_cls = lambda backend: [layers.TorchExperts]
@@ -58,6 +62,13 @@ def install_kernels() -> None:
     CPUAttentionBackend.get_supported_head_sizes = staticmethod(list)
     CPUAttentionBackendImpl.forward = _forward_keeping_sinks
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+
+
+def _sampling_masks(logits: Tensor, first_rows: Tensor, num_sampled: Tensor, max_kept: int) -> Any:
+    """Records the kept sets as vLLM would. Without speculative decoding, each request has one row of logits."""
+    vocabulary = logits.shape[1]
+    width = min(max_kept, vocabulary, sampler.MAX_COMPACT_SUPPORT)
+    return sampler.CPUSamplingMaskTensors(*sampling.kept_sets(logits, num_sampled > 0, width), vocabulary)
 
 
 def _forward_keeping_sinks(self: Any, *args: Any, **kwargs: Any) -> Any:

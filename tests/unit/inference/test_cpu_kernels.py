@@ -114,13 +114,31 @@ def test_experts_equal_those_of_transformers(activation):
     torch.testing.assert_close(without_first, theirs(hidden, chosen, shares * (chosen > 0)), atol=1e-4, rtol=1e-4)
 
 
-def test_truncation_keeps_what_transformers_keeps():
+@pytest.mark.parametrize("vocabulary", [200, 256 * 128])
+def test_truncation_keeps_what_transformers_keeps(vocabulary):
     torch.manual_seed(0)
-    logits, k, p = torch.randn(4, 200) * 3, [20, 3, 200, 50], [0.95, 1.0, 0.5, 0.01]
+    logits, k, p = torch.randn(4, vocabulary) * 3, [20, 3, 200, 50], [0.95, 1.0, 0.5, 0.01]
+    logits[1, 130:133] = torch.tensor([21.0, 22.0, 20.0])  # all of the best in one block
     truncated = sampling.apply_top_k_top_p(logits.clone(), torch.tensor(k), torch.tensor(p))
     for row in range(4):
         expected = TopPLogitsWarper(p[row])(None, TopKLogitsWarper(k[row])(None, logits[row : row + 1]))
         assert torch.equal(truncated[row], expected[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_records_of_sampled_tokens(dtype):
+    logits = torch.full((3, 11), -torch.inf, dtype=dtype)
+    logits[0, [2, 9]] = torch.tensor([1.0, 3.0], dtype=dtype)
+    logits[1, [0, 1, 8, 10]] = 0.5
+    logits[2] = 0
+    tokens = torch.tensor([2, 10, 4])
+    logprobs = sampling.token_logprobs(logits, tokens[:, None])[:, 0]
+    assert logprobs.exp().tolist() == pytest.approx([1 / (1 + torch.e**2), 1 / 4, 1 / 11])
+    assert sampling.token_ranks(logits, tokens).tolist() == [2, 4, 11]
+    ids, bitmaps, counts = sampling.kept_sets(logits, torch.tensor([True, True, False]), width=3)
+    assert counts.tolist() == [2, 4, 0]
+    assert (ids[0, :2].tolist(), ids[1].tolist()) == ([2, 9], [0, 1, 8])
+    assert bitmaps.tolist() == [[0b100, 0b10], [0b11, 0b101], [0, 0]]
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
