@@ -7,6 +7,10 @@ from pathlib import Path
 from skyrl_core.placement.layout import Layout
 from skyrl_core.process import NO_CONNECTION_CAP, stop_phoning_home
 
+# Every step takes its tensors' memory anew, and fresh pages can cost as much as the arithmetic. So on a CPU, malloc
+# has one heap of huge pages, and keeps what is freed.
+_MALLOC = {"hugetlb": 1, "arena_max": 1, "mmap_max": 0, "trim_threshold": 2**40}
+
 
 def actor_variables(layout: Layout, *, peers: int, holds_a_model: bool) -> dict[str, str]:
     """Returns the variables of one actor. `peers` actors of its kind divide a node's cores between them."""
@@ -31,8 +35,7 @@ def actor_variables(layout: Layout, *, peers: int, holds_a_model: bool) -> dict[
         # A thread that spins for long starves other actors, and one that sleeps at once is slow to wake.
         variables |= {"OMP_NUM_THREADS": str(max(1, layout.cpus_per_node // peers)), "GOMP_SPINCOUNT": "20000"}
         if holds_a_model and "GLIBC_TUNABLES" not in os.environ:
-            # Every step takes its tensors' memory anew, and in small pages that can cost as much as the arithmetic.
-            variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+            variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
     return variables
 
 
