@@ -19,6 +19,7 @@ from vllm.distributed.weight_transfer.nccl_engine import (
     NCCLTrainerInitInfo,
     NCCLTrainerWeightTransferEngine,
     NCCLWeightTransferEngine,
+    NCCLWeightTransferUpdateInfo,
 )
 
 from skyrl_core.weight_sync import joining
@@ -26,6 +27,8 @@ from skyrl_core.weight_sync import joining
 # A backstop. The driver's own deadline on a sync is the one that a user sets.
 _TIMEOUT = timedelta(hours=1)
 _POLL = timedelta(seconds=0.2)
+# Each call of a model's `load_weights` walks all its modules, so it gets this much at once.
+_LOAD_BYTES = 2**26
 # gloo cannot cancel a broadcast, and freeing its group would wait for it.
 _abandoned: list[object] = []
 
@@ -96,11 +99,24 @@ class GlooReceiver(NCCLWeightTransferEngine):
         """Leaves any earlier group, and joins the new one."""
         self.shutdown()
         self.rank_offset = init_info.rank_offset
-        self._last_update_info.clear()
         rank = init_info.rank_offset + self.parallel_config.rank
         self.model_update_group = _join_group(
             init_info.master_address, init_info.master_port, rank, init_info.world_size
         )
+
+    def receive_weights(self, update_info: NCCLWeightTransferUpdateInfo) -> None:
+        """Receives the listed tensors, and loads them a few at a time. Without a list, it takes the last one."""
+        if update_info.names:
+            self._listed = update_info
+        listed = self._listed
+        received: list[tuple[str, torch.Tensor]] = []
+        for name, dtype, shape in zip(listed.names, listed.dtype_names, listed.shapes, strict=True):
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+            self.model_update_group.broadcast(tensor, update_info.src)
+            received.append((name, tensor))
+            if name == listed.names[-1] or sum(each.nbytes for _, each in received) >= _LOAD_BYTES:
+                self.model.load_weights(received)
+                received = []
 
 
 WeightTransferTrainerFactory.register_engine("gloo", GlooSender)
