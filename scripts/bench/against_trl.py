@@ -1,7 +1,8 @@
-"""Times the first steps of the quickstart here and in TRL's GRPOTrainer: the same tasks, model, batch and sampling.
+"""Times steps on the quickstart's tasks here and in TRL's GRPOTrainer, with the same model, dtype, batch and sampling.
 
 usage: .venv/bin/python -m scripts.bench.against_trl
-TRL's rewards come from the same Harbor trials in the same sandbox. Start-up counts for neither.
+TRL's rewards come from the same Harbor trials in the same sandbox. Start-up counts for neither. Both make every
+update in full, but at a learning rate that changes nothing, or whichever learnt short replies first would gain by it.
 """
 
 import asyncio
@@ -13,12 +14,26 @@ import time
 import uuid
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from skyrl_core.config.load import load_config
 from skyrl_core.process import stop_phoning_home
 from tests.support.jobs import read_lines
 
-STEPS, PROMPTS, MIN_RATIO = 10, 4, 2
+STEPS = 10
+PROMPTS = 4
+MIN_RATIO = 3.3
+OUR_RUNS = {
+    "ours": [],
+    "ours at staleness 0": ["trainer.fully_async.max_staleness_steps=0"],
+    "ours without skipping": ["trainer.skip_zero_advantages=false"],
+}
+
+
+class Result(NamedTuple):
+    step_sec: float
+    reward: float
+    reply_tokens: float
 
 
 def overrides(folder):
@@ -26,15 +41,19 @@ def overrides(folder):
         f"experiments_dir={folder}",
         f"trainer={{seed:1,max_steps:{STEPS},train_batch_size:{PROMPTS}}}",
         "trainer={eval_interval:0,eval_before_train:false,ckpt_interval:0}",
+        "trainer.policy.optimizer_config.lr=1e-12",
+        "generator.sampling_params={max_generate_length:28,temperature:0.7,top_p:0.95,top_k:20}",
     ]
 
 
-def ours(folder, skips):
-    options = [f"trainer.run_name=skips-{skips}", f"trainer.skip_zero_advantages={skips}"]
+def ours(folder, name):
+    run_name = name.replace(" ", "-")
+    options = [f"trainer.run_name={run_name}", *OUR_RUNS[name]]
     command = [sys.executable, "-m", "entrypoints.main", *overrides(folder), *options]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    rows = read_lines(folder / f"skips-{skips}/metrics.jsonl")
-    return fmean(row["timing/step"] for row in rows), [row["reward/avg_raw_reward"] for row in rows]
+    rows = read_lines(folder / run_name / "metrics.jsonl")
+    keys = ("timing/step", "reward/avg_raw_reward", "lengths/trained_mean")
+    return Result(*(fmean(row[key] for row in rows) for key in keys))
 
 
 async def verified(environment, tasks, replies):
@@ -68,9 +87,13 @@ def trl(folder):
     limits = {"max_steps": STEPS, "max_staleness": STEPS, "max_running": len(tasks)}
     ledger = Ledger(tasks=len(tasks), epochs=1, batch_size=PROMPTS, seed=config.trainer.seed, **limits)
     tasks = [tasks[ticket.task] for ticket in iter(ledger.admit, None)]
-    environment, loop, means = TerminalBench(config, folder / "trl"), asyncio.new_event_loop(), []
+    environment = TerminalBench(config, folder / "trl")
+    loop = asyncio.new_event_loop()
+    means = []
+    lengths = []
 
-    def reward(completions, number, **_):
+    def reward(completions, completion_ids, number, **_):
+        lengths.extend(map(len, completion_ids))
         replies = [completion[0]["content"] for completion in completions]
         rewards = loop.run_until_complete(verified(environment, [tasks[index] for index in number], replies))
         means.append(fmean(rewards))
@@ -100,7 +123,7 @@ def trl(folder):
     trainer = GRPOTrainer(config.trainer.policy.model.path, reward, arguments, rows)
     began = time.monotonic()
     trainer.train()
-    return (time.monotonic() - began) / STEPS, means
+    return Result((time.monotonic() - began) / STEPS, fmean(means), fmean(lengths))
 
 
 if __name__ == "__main__":
@@ -108,8 +131,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             results = {"TRL": pool.apply(trl, (Path(scratch),))}
-        results |= {name: ours(Path(scratch), skips) for name, skips in (("ours", True), ("without skipping", False))}
-    for name, (seconds, rewards) in results.items():
-        curve = " ".join(f"{reward:.2f}" for reward in rewards)
-        print(f"{name}: {seconds:.1f} s a step, {results['TRL'][0] / seconds:.2f}x; rewards {curve}")
-    sys.exit(0 if results["TRL"][0] >= MIN_RATIO * results["ours"][0] else 1)
+        results |= {name: ours(Path(scratch), name) for name in OUR_RUNS}
+    ratios = {name: results["TRL"].step_sec / result.step_sec for name, result in results.items()}
+    for name, result in results.items():
+        work = f"reward {result.reward:.2f}, {result.reply_tokens:.1f} tokens a reply"
+        print(f"{name}: {result.step_sec:.1f} s a step, {ratios[name]:.2f}x; {work}")
+    sys.exit(0 if ratios["ours"] >= MIN_RATIO else 1)
