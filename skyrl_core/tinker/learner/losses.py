@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from skyrl_core.algorithms.losses import LossSettings, policy_loss
+from skyrl_core.learner.transfer import to_device
 
 # The learner's loss behind each of Tinker's that has another name. `dro` adds a penalty to it.
 _LEARNER_LOSSES = {"ppo": "regular", "dro": "cross_entropy"}
@@ -33,7 +34,8 @@ class LossChoice:
 
 def datum_loss(logprobs: Tensor, datum: Datum, choice: LossChoice) -> Tensor:
     """Returns a datum's loss as a scalar, from the flat `[targets]` logprobs."""
-    inputs = {name: torch.tensor(values, device=logprobs.device).flatten() for name, values in datum.inputs.items()}
+    columns = [torch.tensor(values).flatten() for values in datum.inputs.values()]
+    inputs = dict(zip(datum.inputs, to_device(logprobs.device, *columns), strict=True))
     advantages = inputs["weights" if choice.name == "cross_entropy" else "advantages"]
     sampler = inputs.get("logprobs", torch.zeros_like(advantages))
     sampled = ((sampler != 0) | (advantages != 0)).float()  # clients pad a prompt's positions with two zeros

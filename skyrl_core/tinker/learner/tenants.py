@@ -23,6 +23,7 @@ from skyrl_core.learner.lora import LoraSettings, peft_name, save_adapter
 from skyrl_core.learner.optimizers import ModelOptimizer, OptimizerSettings
 from skyrl_core.learner.packing import Sample
 from skyrl_core.learner.sharding import reshard
+from skyrl_core.learner.transfer import to_device
 from skyrl_core.tinker.learner.any_targets import AnyTargetModel
 from skyrl_core.tinker.learner.losses import Datum, LossChoice, datum_loss
 from skyrl_core.trajectory import Reply, Turn
@@ -133,21 +134,23 @@ class SharedLearner(Learner):
         Returns the logprobs of this rank's datums, and the loss of all ranks'.
         """
         tenant = self._install(key)
-        local_loss = 0.0
-        logprobs = []
+        summed_loss = torch.zeros((), dtype=torch.float64, device=self._device)
+        outputs = []
         for datums in micro_batches:
             with torch.set_grad_enabled(backward):
                 flat = self._logprobs(datums)
                 by_datum = flat.split([datum.targets.size for datum in datums]) if datums else ()
                 batch_loss = flat[:0].sum()  # this 0 ties a micro-batch without datums to the graph
                 for own, datum in zip(by_datum, datums, strict=True):
-                    logprobs.append(own.detach().cpu().numpy().reshape(datum.targets.shape))
+                    outputs.append(own.detach().reshape(datum.targets.shape))
                     if loss:
                         batch_loss = batch_loss + datum_loss(own, datum, loss)
             if backward:
                 batch_loss.backward()
-            local_loss += batch_loss.item() / self._parallel.sp_size
+            summed_loss += batch_loss.detach()
         reshard(self.model)
+        logprobs = [own.cpu().numpy() for own in outputs]
+        local_loss = summed_loss.item() / self._parallel.sp_size
 
         gradient = {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
         self.optimizer.zero_grad()
@@ -228,15 +231,16 @@ class SharedLearner(Learner):
         batch = self._pack([_with_target_after_each_token(datum.tokens) for datum in datums])
         empty = torch.zeros(0, dtype=torch.long)
         widths = [torch.full([len(datum.tokens)], datum.targets.size // len(datum.tokens)) for datum in datums]
-        targets_per_token = torch.cat([empty, *widths]).to(self._device)
-        target_ids = torch.cat([empty, *(torch.tensor(datum.targets).flatten() for datum in datums)]).to(self._device)
+        targets_per_token = torch.cat([empty, *widths])
+        target_ids = torch.cat([empty, *(torch.tensor(datum.targets).flatten() for datum in datums)])
         # Each token's position in this rank's sequence shard, or -1 if it lies in another.
-        positions = batch.sources.new_full([len(targets_per_token)], -1)
-        positions[batch.target_indices] = batch.sources
+        positions = torch.full([len(targets_per_token)], -1)
+        local_tokens, local_positions = torch.stack([batch.target_indices, batch.sources]).cpu()
+        positions[local_tokens] = local_positions
         sources = positions.repeat_interleave(targets_per_token)
         local_targets = (sources >= 0).nonzero()[:, 0]
         local = self._any_targets(batch, sources[local_targets], target_ids[local_targets])
-        logprobs = local.new_zeros(len(target_ids)).index_put((local_targets,), local)
+        logprobs = local.new_zeros(len(target_ids)).index_put(tuple(to_device(self._device, local_targets)), local)
         if self._parallel.sp_group and datums:
             of_all_shards = logprobs.detach().clone()
             dist.all_reduce(of_all_shards, group=self._parallel.sp_group)
