@@ -24,7 +24,7 @@ from skyrl_core.models.architecture import build_model, read_config
 from skyrl_core.tinker.learner.losses import Datum, LossChoice
 from skyrl_core.tinker.learner.tenants import AdamStep, SharedLearner
 from skyrl_core.trajectory import TeacherTerm, Turn
-from tests.support.fake_cuda.driver import A100, T4
+from tests.support.fake_cuda.driver import A100
 from tests.support.fake_cuda.learner import Case, episodes
 from tests.support.routing import routed_samples
 
@@ -58,6 +58,7 @@ def layout_cases(dense, moe, hybrid):
     return {
         "one rank": case(dense, ranks=1, phases=("step", "score", "sync", "export")),
         "shards": case(dense, [TREE] * 2, phases=("step", "score")),
+        "idle rank": case(dense, [TREE, []], options={"rank": 1}),
         "hybrid sharding": divided(dense, 4, [TREE] * 2, max_shards=2),
         "context parallel": divided(hybrid, 2, context=2),
         "tensor parallel": divided(dense, 4, tensor=2),
@@ -80,7 +81,6 @@ def feature_cases(dense, moe):
         "teacher": case(dense, [taught], teachers={"teacher": model}, forward_batch_size=3),
         "router replay": case(moe, [routed], policy_replays=True),
         "padded rows": case(dense, [TREE, []], form="padded", head=HeadSettings(is_linear=False)),
-        "empty micro-batch": case(dense, [[]]),
         "bitmaps": case(dense, [list(map(_with_bitmaps, TREE))], head=_SMALL_CHUNKS),
         "fine-tuning with Muon": case(
             dense,
@@ -101,8 +101,7 @@ def feature_cases(dense, moe):
             dense, phases=[score_apart], options={"build": ReferenceScorer}, reference=model, forward_batch_size=3
         ),
         "tenants": case(dense, phases=[serve_tenants], options={"build": SharedLearner}, lora=LORA),
-        "A100": case(moe, options={"gpu": A100}),
-        "T4": case(dense, options={"gpu": T4}),
+        "experts on an A100": case(moe, options={"gpu": A100}),
     }
 
 

@@ -10,13 +10,13 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from transformers.utils import import_utils
 
 from tests.support.fake_cuda import rules
 from tests.support.fake_cuda.driver import H100, stand_in_for_driver
 from tests.support.fake_cuda.ledger import Collective, Ledger
-from tests.support.fake_cuda.values import Values, written_tensors
+from tests.support.fake_cuda.values import Values, tensors_in, written_tensors
 
 aten = torch.ops.aten
 _GPU = torch.device("cuda", 0)
@@ -56,7 +56,7 @@ class FakeDevice(TorchDispatchMode):
         if options.get("pin_memory"):
             pageable = self.__torch_dispatch__(operation, types, arguments, options | {"pin_memory": False})
             return self._pin(operation, pageable)
-        given = _tensors_in((arguments, options))
+        given = tensors_in((arguments, options))
         if "c10d" in operation.namespace:
             return self._communicate(operation, arguments, options, given)
         target = options.get("device") or _HOST
@@ -93,12 +93,12 @@ class FakeDevice(TorchDispatchMode):
         return result
 
     def _run_fake(self, operation, arguments, options):
-        given = _tensors_in((arguments, options))
+        given = tensors_in((arguments, options))
         fake_arguments, fake_options = arguments, options
         if not all(isinstance(tensor, FakeTensor) for tensor in given):
             fake_arguments, fake_options = tree_map_only(torch.Tensor, self._as_fake, (arguments, options))
         result = self._fakes.dispatch(operation, (), fake_arguments, fake_options)
-        made = _tensors_in(result)
+        made = tensors_in(result)
         for tensor in made:
             if tensor.is_cuda:
                 self.ledger.hold(tensor.untyped_storage())
@@ -111,7 +111,7 @@ class FakeDevice(TorchDispatchMode):
         if operation is aten._to_copy.default:
             pairs = [(result, arguments[0])]
         else:
-            pairs = list(zip(_tensors_in(arguments[0]), _tensors_in(arguments[1]), strict=True))
+            pairs = list(zip(tensors_in(arguments[0]), tensors_in(arguments[1]), strict=True))
         non_blocking = options.get("non_blocking") or arguments[2:] == (True,)
         for target, source in pairs:
             if target.is_meta or target.is_cuda == source.is_cuda or not source.numel():
@@ -144,7 +144,7 @@ class FakeDevice(TorchDispatchMode):
         if name == "_wrap_tensor_autograd" or not any(isinstance(tensor, FakeTensor) for tensor in given):
             return operation(*arguments, **options)
         result = self._fakes.dispatch(operation, (), arguments, options)
-        for tensor in _tensors_in(result):
+        for tensor in tensors_in(result):
             if tensor.is_cuda:
                 self.ledger.hold(tensor.untyped_storage())
         if name == "alltoall_base_":
@@ -197,10 +197,6 @@ class FakeDevice(TorchDispatchMode):
     def _fake_like(self, tensor, device):
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         return FakeTensor(self._fakes, meta, device)
-
-
-def _tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _is_large(tensor):

@@ -20,6 +20,7 @@ from skyrl_core.learner.logprobs import LogprobModel
 from skyrl_core.learner.packing import Sample
 from skyrl_core.models.architecture import build_model, read_config
 from skyrl_core.models.stored_weights import StoredWeights
+from skyrl_core.tinker.learner.any_targets import AnyTargetModel
 from skyrl_core.trajectory import Reply, Turn
 from tests.support.fake_cuda.device import fake_gpu
 from tests.support.fake_cuda.driver import H100, Gpu
@@ -153,6 +154,7 @@ def marking_passes(ledger):
 
     with (
         patch.object(LogprobModel, "__call__", opening(LogprobModel.__call__)),
+        patch.object(AnyTargetModel, "__call__", opening(AnyTargetModel.__call__)),
         patch.object(Critic, "values", opening(Critic.values)),
         patch.object(torch.autograd, "backward", closing(torch.autograd.backward)),
     ):

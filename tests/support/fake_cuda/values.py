@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 INVENTED_NUMBER = 2**-20
@@ -62,7 +62,7 @@ class Values:
         else:
             results = self.on_host(operation, arguments, options)
             if not written:
-                for tensor, values in zip(made, tree_leaves(results), strict=True):
+                for tensor, values in zip(made, tensors_in(results), strict=True):
                     self.remember(tensor, values)
 
     def on_host(self, operation, arguments, options):
@@ -79,6 +79,17 @@ class Values:
         self.remember(indices, torch.arange(math.prod(indices.shape)).view(indices.shape) % choices)
 
 
+def tensors_in(nested):
+    """Returns the tensors among an operation's arguments or results. It is much faster than torch's `tree_leaves`."""
+    if isinstance(nested, torch.Tensor):
+        return [nested]
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    if isinstance(nested, list | tuple):
+        return [tensor for each in nested for tensor in tensors_in(each)]
+    return []
+
+
 def written_tensors(operation, arguments, options):
     """Returns the tensors that an operation changes in place."""
     schema = operation._schema
@@ -86,7 +97,7 @@ def written_tensors(operation, arguments, options):
         return []
     by_name = dict(zip((each.name for each in schema.arguments), arguments, strict=False)) | options
     written = [by_name.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-    return [each for each in tree_leaves(written) if isinstance(each, torch.Tensor)]
+    return tensors_in(written)
 
 
 def _is_followed(tensor):
