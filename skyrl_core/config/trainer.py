@@ -82,8 +82,9 @@ _ALWAYS_PACKED = UnusedIf(
     when="it is off, with context or tensor parallelism",
 )
 _NEEDS_PACKING = UnusedIf("use_sample_packing is off", lambda run: not run.section.packs_samples)
+_NEEDS_CHECKPOINTING = needs("gradient_checkpointing", "gradient_checkpointing is off")
 _CRITIC_SHARES_RANKS = NeverUsed("the critic lives in the policy's ranks")
-_LEARNER_DECIDES = NeverUsed("the learner checkpoints without re-entry and lets torch choose the attention kernel")
+_LEARNER_DECIDES = NeverUsed("the learner checkpoints without re-entry and attention_kernel names its kernel")
 
 
 class Placement(Section):
@@ -259,6 +260,12 @@ class Trainer(Section):
     """A chunk of logits has this size in fp32. The loss takes a few times as much memory."""
     gradient_checkpointing: bool = True
     """The backward pass recomputes activations, to save memory."""
+    selective_checkpointing: Annotated[bool | Literal["auto"], _NEEDS_CHECKPOINTING] = "auto"
+    """The backward pass does not run attention again, whose output is kept. `auto` does so where GPUs have room."""
+    compile_layers: bool | Literal["auto"] = "auto"
+    """The layers' norms, RoPE and MLPs are [compiled](scaling.md#fast-paths-on-a-gpu). `auto` does so on GPUs."""
+    attention_kernel: Annotated[Literal["auto", "flash4", "flash3", "flash2"], _NEEDS_PACKING] = "auto"
+    """Packed rows use this FlashAttention on a GPU. `auto` takes the newest that is installed and proves right."""
     gradient_checkpointing_use_reentrant: Annotated[bool, _LEARNER_DECIDES] = False
     use_sample_packing: Annotated[bool, _ALWAYS_PACKED] = True
     """A micro-batch runs as one row. Otherwise, and for models that cannot be packed, sequences are padded."""

@@ -13,6 +13,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from skyrl_core.learner.checkpointing import keeping_attention
 from skyrl_core.learner.sequence_parallel import gather_heads, gather_tokens, own_heads
 from skyrl_core.learner.sinks import attention_with_sinks, kernel_with_sinks
 from skyrl_core.learner.transfer import to_device
@@ -140,7 +141,8 @@ def _packed_attention(
         s_aux = None if s_aux is None else own_heads(s_aux, segments.sp_group)
     uses_flash = has_flash_kernel(query, value) and not getattr(module, "avoids_flash", False)
     attend = flash_attention if uses_flash else attention_by_segment
-    output = attend(query, key, value, segments, scaling or query.shape[-1] ** -0.5, sliding_window, s_aux)
+    with keeping_attention():
+        output = attend(query, key, value, segments, scaling or query.shape[-1] ** -0.5, sliding_window, s_aux)
     if segments.sp_group:
         output = gather_heads(output, segments.sp_group)
     return output, None

@@ -24,8 +24,9 @@ from skyrl_core.algorithms.token_terms import ReasoningCost
 from skyrl_core.learner.advantages import TokenAdvantageEstimator
 from skyrl_core.learner.columns import IS_REASONING, TEACHER_COLUMNS, TokenColumns, given_column, turn_sizes
 from skyrl_core.learner.critic import Critic, CriticSettings
-from skyrl_core.learner.distillation import Distiller
+from skyrl_core.learner.distillation import Distiller, full_logprobs
 from skyrl_core.learner.export import export_model, gathered
+from skyrl_core.learner.fast_paths import choose_fast_paths
 from skyrl_core.learner.logprobs import HeadSettings, LogprobModel, TargetLogprobs
 from skyrl_core.learner.lora import LoraSettings, adapter_off, add_adapter, save_adapter
 from skyrl_core.learner.objective import LossTerms, loss_metrics, loss_terms
@@ -79,6 +80,11 @@ class LearnerSettings:
     policy_replays: bool = False
     """The policy's routers follow the experts that the engines recorded. The next says so of the reference's."""
     reference_replays: bool = False
+    attention_kernel: str = "flash2"
+    """`flash2` is torch's own. `auto`, `flash4` and `flash3` ask for a newer one."""
+    compile_layers: bool = False
+    selective_checkpointing: bool = False
+    """The checkpoints, if there are any, keep attention's output."""
 
     @property
     def sp_size(self) -> int:
@@ -128,21 +134,28 @@ class Learner:
         load_trainable = partial(load, trainable=True, checkpointing=settings.gradient_checkpointing)
         prepare = partial(add_adapter, settings=settings.lora) if settings.lora else None
         self.model = load_trainable(settings.policy, prepare=prepare)
+        load_frozen = partial(load, trainable=False, checkpointing=False)
+        reference = settings.reference and load_frozen(settings.reference)
+        teachers = {name: model and load_frozen(model) for name, model in settings.teachers.items()}
+        self._critic = Critic(settings.critic, load_trainable) if settings.critic else None
+        self._parallel = ParallelContext(self._device, settings.sp_size, settings.timeout_sec)
+
+        language_models = filter(None, [self.model, reference, *teachers.values()])
+        runs: dict[Any, Any] = {
+            each: partial(full_logprobs, LogprobModel(each, settings.head)) for each in language_models
+        }
+        if self._critic:
+            runs[self._critic.model] = self._critic.values
+        self.fast_paths = choose_fast_paths(runs, settings, self._parallel)
+
         replay = RouterReplay(self.model, settings.device) if settings.policy_replays else None
         self._policy = LogprobModel(self.model, settings.head, replay)
         self._reference = self._policy  # with LoRA, the policy serves with its adapter off
-        if settings.reference:
-            frozen = load(settings.reference, trainable=False, checkpointing=False)
-            replay = RouterReplay(frozen, settings.device) if settings.reference_replays else None
-            self._reference = LogprobModel(frozen, settings.head, replay)
-        self._critic = Critic(settings.critic, load_trainable) if settings.critic else None
-
-        self._parallel = ParallelContext(self._device, settings.sp_size, settings.timeout_sec)
+        if reference:
+            replay = RouterReplay(reference, settings.device) if settings.reference_replays else None
+            self._reference = LogprobModel(reference, settings.head, replay)
         self._distiller: Distiller | None = None
-        teachers = {}
-        if settings.teachers:
-            load_frozen = partial(load, trainable=False, checkpointing=False)
-            teachers = {name: model and load_frozen(model) for name, model in settings.teachers.items()}
+        if teachers:
             self._distiller = Distiller(self._policy, teachers, settings.head, self._parallel)
         self.meter = ThroughputMeter(self.model, self._device)
         self.optimizer = ModelOptimizer(self.model, settings.optimizer)
@@ -227,8 +240,8 @@ class Learner:
             else:
                 reference = self._infer_each(samples, self._reference.model, self._reference_logprobs)
             if settings.returns and settings.kl_in_reward:
-                for (_, full_logprobs), reference_logprobs in zip(policy, reference, strict=True):
-                    reward_kls.append(divergence(settings.returns.kl_estimator, full_logprobs, reference_logprobs))
+                for (_, own_logprobs), reference_logprobs in zip(policy, reference, strict=True):
+                    reward_kls.append(divergence(settings.returns.kl_estimator, own_logprobs, reference_logprobs))
             else:
                 samples = _with_field(samples, "reference_logprobs", reference)
         if self._critic:

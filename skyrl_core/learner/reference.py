@@ -1,11 +1,13 @@
 """One rank of a reference model that has GPUs of its own."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 
 import torch
 
 from skyrl_core.learner.distillation import full_logprobs
+from skyrl_core.learner.fast_paths import choose_fast_paths
 from skyrl_core.learner.learner import LearnerSettings
 from skyrl_core.learner.logprobs import LogprobModel
 from skyrl_core.learner.packing import Sample, pack
@@ -31,9 +33,11 @@ class ReferenceScorer:
             packed=settings.form != "padded",
             timeout_sec=settings.timeout_sec,
         )
+        self._parallel = ParallelContext(self._device, 1, settings.timeout_sec)
+        run = partial(full_logprobs, LogprobModel(model, settings.head))
+        self.fast_paths = choose_fast_paths({model: run}, settings, self._parallel)
         replay = RouterReplay(model, settings.device) if settings.reference_replays else None
         self._model = LogprobModel(model, settings.head, replay)
-        self._parallel = ParallelContext(self._device, 1, settings.timeout_sec)
 
     @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode]) -> list[list[float]]:

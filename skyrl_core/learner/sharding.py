@@ -22,10 +22,10 @@ from transformers import PreTrainedModel
 
 from skyrl_core import cpu_linear
 from skyrl_core.learner.attention import PACKED_ATTENTION
+from skyrl_core.learner.checkpointing import Checkpointing
 from skyrl_core.learner.delta_net import pack_delta_nets
 from skyrl_core.learner.device_meshes import DeviceMeshes, fsdp_dimensions
 from skyrl_core.learner.expert_parallel import split_experts
-from skyrl_core.learner.flash_check import check_flash_attention
 from skyrl_core.learner.loading import WeightLoader, replace_head_with_value_head
 from skyrl_core.learner.tensor_parallel import split_matrices
 from skyrl_core.mesh import Mesh
@@ -71,18 +71,13 @@ def load_sharded(
     loader = WeightLoader(model, Path(settings.folder))
     if packed:
         pack_delta_nets(model, device)
-        check_flash_attention(model, device)
     model.requires_grad_(trainable)
     if prepare:
         prepare(model)
     if device == "cpu":
         cpu_linear.use_in(model)
-    # The engine samples without dropout. Only the layers' own flag is set, since it gates checkpointing.
-    model.eval()
-    if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        for layer in transformer_layers(model):
-            layer.training = True
+    model.eval()  # the engine samples without dropout
+    model.checkpointing = Checkpointing(transformer_layers(model)) if checkpointing else None
 
     compute_dtype = torch.bfloat16 if device == "cuda" else torch.float32
     model.config.dtype = torch.float32 if trainable else compute_dtype

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import ActorLostError, first_cause
@@ -33,6 +33,13 @@ _BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Dist(Network|Backend)Error|Actor\w+E
 
 class PeerLostError(ActorLostError):
     """A collective has broken off, as it does when another of its processes dies."""
+
+
+class StartReport(NamedTuple):
+    """Which fast paths a rank has started with, and a sentence for each that it has dropped."""
+
+    fast_paths: str
+    notices: list[str]
 
 
 def collective[**P, R](method: Callable[P, R]) -> Callable[P, R]:
@@ -77,12 +84,17 @@ class RankActor:
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
     @collective
-    def start(self, host: str, port: int) -> None:
+    def start(self, host: str, port: int) -> StartReport:
         """Meets the other ranks, and loads the models."""
+        from skyrl_core.learner.flash_kernels import restore_cudnn_attention
+
         self._join_ranks(host, port)
         self._build_learner()
         if self._layout.roles.engines and not self._config.uses_lora:
             self._prepare_to_send()
+        restore_cudnn_attention()
+        paths = self._learner.fast_paths
+        return StartReport(paths.summary(), paths.notices)
 
     def _join_ranks(self, host: str, port: int) -> None:
         import torch

@@ -1,14 +1,16 @@
 """The driver's end of the learner: a client for each rank, and the group that calls them together."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn
 
 from skyrl_core.runtime.clients import ActorClient, remote
-from skyrl_core.runtime.learner_actor import RankActor
+from skyrl_core.runtime.learner_actor import RankActor, StartReport
 from skyrl_core.scheduling.batch import LearningRates, RankPlan
 
+logger = logging.getLogger(__name__)
 _PING_INTERVAL_SEC = 5
 
 
@@ -61,7 +63,14 @@ class LearnerGroup:
         """Has the ranks, if there are any, meet and load their models."""
         if self.ranks:
             host, port = await self.ranks[0].open_rendezvous()
-            await asyncio.gather(*(rank.start(host, port) for rank in self.ranks))
+            if report := await _first_answer([rank.start(host, port) for rank in self.ranks]):
+                self._announce(report)
+
+    def _announce(self, report: StartReport) -> None:
+        for notice in report.notices:
+            logger.warning("%s: %s", self.ranks[0].name, notice)
+        if report.fast_paths:
+            logger.info("Fast paths of %s: %s", self.ranks[0].name, report.fast_paths)
 
     async def visible_gpus(self) -> list[str]:
         """Returns each rank's GPU."""

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from skyrl_core.placement.layout import Layout
 from skyrl_core.placement.roles import Roles
 from skyrl_core.runtime.clients import remote
-from skyrl_core.runtime.learner_actor import RankActor, collective
+from skyrl_core.runtime.learner_actor import RankActor, StartReport, collective
 from skyrl_core.runtime.learner_group import LearnerGroup
 from skyrl_core.storage.scored_groups import ScoringRequest, trained_episodes, write_scored
 from skyrl_core.storage.spool import read_group
@@ -24,13 +24,15 @@ class ReferenceActor(RankActor):
     """One process of the reference model. It meets its peers as a learner's rank does, and only scores."""
 
     @collective
-    def start(self, host: str, port: int) -> None:
+    def start(self, host: str, port: int) -> StartReport:
         """Meets the other ranks, and loads the reference."""
         from skyrl_core.learner.reference import ReferenceScorer
         from skyrl_core.runtime.learner_settings import reference_settings
 
         self._join_ranks(host, port)
         self._scorer = ReferenceScorer(reference_settings(self._config, self._model, self._layout.device))
+        paths = self._scorer.fast_paths
+        return StartReport(paths.summary(), paths.notices)
 
     @collective
     def score(self, request: ScoringRequest | None) -> None:

@@ -18,6 +18,7 @@ _ACTING = [
     *under("trainer.placement", "colocate_all policy_num_nodes policy_num_gpus_per_node"),
     *under("trainer", "micro_train_batch_size_per_gpu max_micro_batch_tokens share_prefixes use_sample_packing"),
     *under("trainer", "chunked_logits logits_chunk_bytes strategy"),
+    *under("trainer", "selective_checkpointing compile_layers attention_kernel"),
     *under("trainer.policy", "model.path fsdp_config megatron_config sequence_parallel_size tensor_parallel_size"),
     *under("trainer.policy.model.lora", "rank alpha target_modules"),
     *under("trainer.timeouts", "startup_sec learner_sec rollout_sec ping_sec"),

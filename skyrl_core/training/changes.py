@@ -21,6 +21,7 @@ _LEAVE_TRAINING_ALONE = [
     *under("trainer", "micro_train_batch_size_per_gpu micro_forward_batch_size_per_gpu max_micro_batch_tokens"),
     *under("trainer", "skip_zero_advantages share_prefixes chunked_logits logits_chunk_bytes use_sample_packing"),
     *under("trainer", "gradient_checkpointing gradient_checkpointing_use_reentrant flash_attn ref.fsdp_config"),
+    *under("trainer", "selective_checkpointing compile_layers attention_kernel"),
     *under("trainer.policy", "model.path model.lora.export fsdp_config sequence_parallel_size"),
     *under("trainer", "strategy attn_backend policy.tensor_parallel_size policy.megatron_config ref.megatron_config"),
     *under("trainer", "eval_before_train eval_interval eval_holds_training eval_batch_size"),

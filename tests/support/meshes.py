@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
+from skyrl_core.learner import compiled
 from skyrl_core.learner.critic import CriticSettings
 from skyrl_core.learner.learner import Learner, LearnerSettings, StepAbandonedError
 from skyrl_core.learner.lora import LoraSettings
@@ -104,6 +105,15 @@ def _with_replicas(folder):
     return _gradient_and_step(learner) | {"all-reduces": all_reduces}
 
 
+def _with_one_ranks_compiler_failing(folder):
+    """On the other ranks, the plain parts stand in for compiled ones."""
+    with patch.object(compiled, "_compile", lambda function: None if dist.get_rank() == 2 else function):
+        learner = _learner(folder, SPLIT, compile_layers=True, selective_checkpointing=True)
+    paths = [None] * RANKS
+    dist.all_gather_object(paths, (learner.fast_paths.summary(), *learner.fast_paths.notices))
+    return _gradient_and_step(learner) | {"paths": paths}
+
+
 def _with_reference_and_critic(folder, reference):
     learner = _learner(
         folder,
@@ -176,6 +186,7 @@ def run_cases(rank, output, models, families):
         results[name] = _gradient_and_step(_learner(folder, SPLIT))
     results["one by one"] = _gradient_and_step(_learner(models["moe"], Mesh(experts=4), grouped_experts=False))
     results["replicas"] = _with_replicas(models["moe"])
+    results["fast paths"] = _with_one_ranks_compiler_failing(models["hybrid"])
     results["reference and critic"] = _with_reference_and_critic(models["hybrid"], models["reference"])
     results["spread"] = _spread(models["hybrid"])
     results["replayed"] = [_replayed(models["hybrid"], mesh) for mesh in (SPLIT, Mesh(context=2, experts=2))]

@@ -99,6 +99,13 @@ def test_an_abandoned_step_leaves_nothing_in_the_replicas_next_gradient(results,
     check_gradient_and_step(results["replicas"], models["moe"])
 
 
+def test_a_path_that_fails_on_one_rank_is_dropped_on_all(results, models):
+    summaries, notices = zip(*results["fast paths"]["paths"], strict=True)
+    assert summaries == ("selective checkpointing",) * RANKS
+    assert "see the log of rank 2" in notices[0] and "TypeError" in notices[2]
+    check_gradient_and_step(results["fast paths"], models["hybrid"])
+
+
 def test_the_reference_and_the_critic_are_split_too(results, models):
     model = plain_model(models["hybrid"])
     with torch.no_grad():

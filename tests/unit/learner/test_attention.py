@@ -1,42 +1,21 @@
 """Both ways of attending over a tree against one dense mask, and the count of FLOP against torch's."""
 
-from itertools import pairwise
 from unittest.mock import Mock
 
 import pytest
 import torch
-from torch.nn.attention.bias import causal_lower_right
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from skyrl_core.learner import attention, flash_check, sinks
+from skyrl_core.learner import attention, sinks
 from skyrl_core.learner.attention import Segments, attention_by_segment, flash_attention
 from skyrl_core.learner.packing import Sample, pack
 from skyrl_core.learner.throughput import ThroughputMeter
 from skyrl_core.trajectory import Reply, Turn
 from tests.support.family_gradients import SAMPLES, new_learner
+from tests.support.fast_paths import flash_as_documented
 from tests.support.reference import check_tree_attention
-
-
-def flash_as_documented(
-    q, k, v, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, enable_gqa, return_aux=None
-):
-    """Like torch's kernel, it takes one head size, and passes no gradient back from the logsumexp."""
-    assert q.shape[-1] == v.shape[-1] and enable_gqa
-    assert (most_queries, most_keys) == (query_bounds.diff().max(), key_bounds.diff().max()) and window_size[1] == 0
-    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-    outputs, logsumexps = [], []
-    for queries, keys in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
-        parts = [tensor[slice(*span)].transpose(0, 1) for tensor, span in ((q, queries), (k, keys), (v, keys))]
-        sizes = parts[0].shape[1], parts[1].shape[1]
-        visible = causal_lower_right(*sizes)._materialize()
-        if window_size[0] >= 0:
-            visible = visible.triu(sizes[1] - sizes[0] - window_size[0])
-        scores = (scale * parts[0] @ parts[1].mT).masked_fill(~visible, -torch.inf)
-        outputs.append((scores.softmax(-1) @ parts[2]).transpose(0, 1))
-        logsumexps.append(scores.logsumexp(-1).detach())
-    return (torch.cat(outputs), torch.cat(logsumexps, dim=1)) if return_aux else torch.cat(outputs)
 
 
 @pytest.mark.parametrize("window", [None, 1, 13])
@@ -80,7 +59,6 @@ def test_the_flash_kernel_is_used_only_if_it_proves_right(
     one_rank, monkeypatch, caplog, tiny_family, family, changes, problem
 ):
     expected = new_learner(tiny_family(family)).logprobs(SAMPLES)
-    monkeypatch.setattr(flash_check, "_problem", flash_check._problem.__wrapped__)  # it remembers the CPU's verdict
     for name, value in ({"varlen_attn": flash_as_documented, "has_flash_kernel": lambda *_: True} | changes).items():
         monkeypatch.setattr(attention, name, value)
     learner = new_learner(tiny_family(family))
