@@ -5,7 +5,7 @@ trainer:
     model:
       path: HuggingFaceTB/SmolLM2-135M-Instruct
     optimizer_config:
-      lr: 2.0e-5
+      lr: 3.0e-5
       weight_decay: 0.0
   algorithm:
     advantage_estimator: rloo_n
@@ -20,8 +20,8 @@ trainer:
   micro_train_batch_size_per_gpu: 32
   max_micro_batch_tokens: 4096
   gradient_checkpointing: false
-  max_steps: 10
-  eval_interval: 10
+  max_steps: 24
+  eval_interval: 24
   max_ckpts_to_keep: 1
 
 generator:

@@ -25,12 +25,13 @@ def train(role: str, *overrides: str) -> Path:
 
 
 def main() -> int:
-    teacher = Path(sys.argv[1]).resolve() if sys.argv[1:] else train("teacher") / "exports/global_step_10/policy"
+    teacher = Path(sys.argv[1]).resolve() if sys.argv[1:] else train("teacher") / "exports/global_step_24/policy"
     student = train(
         "student",
         f"teacher.model_path={teacher}",
         "trainer.algorithm.distillation.reward_mode=replace",
         "trainer.micro_forward_batch_size_per_gpu=32",
+        "trainer.max_steps=10",
         "trainer.ckpt_interval=0",
     )
     first, *steps = map(json.loads, (student / "metrics.jsonl").read_text().splitlines())

@@ -10,7 +10,10 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-MAX_BEFORE, MIN_AFTER, MAX_MINUTES = 0.35, 0.75, 6
+SEEDS = (1, 2, 3, 4, 5, 6, 7, 917)
+MAX_BEFORE = 0.35
+MIN_AFTER = 0.75
+MAX_MINUTES = 5
 
 
 def meets_the_bar(seed: int) -> bool:
@@ -29,5 +32,5 @@ def meets_the_bar(seed: int) -> bool:
 
 if __name__ == "__main__":
     subprocess.run([ROOT / "scripts/setup"], check=True)  # not timed
-    results = [meets_the_bar(int(seed)) for seed in sys.argv[1:] or (1, 2, 3)]
+    results = [meets_the_bar(int(seed)) for seed in sys.argv[1:] or SEEDS]
     sys.exit(0 if all(results) else 1)
