@@ -19,6 +19,7 @@ from skyrl_core.placement.roles import Roles
 from skyrl_core.process import STOP_SIGNALS, noting_signals
 from skyrl_core.runtime.backend import ActorBackend
 from skyrl_core.runtime.fleet import Fleet
+from skyrl_core.runtime.forks.starting import actor_launcher
 from skyrl_core.runtime.ray_cluster import ray_cluster
 from skyrl_core.storage.checkpoints import Checkpoint
 from skyrl_core.storage.run_folder import RunFolder, Status
@@ -72,6 +73,11 @@ class Job(ABC):
         """Tells the user of the end, once the actors have gone. `stop_signals` grows with each late signal."""
 
     @property
+    def runs_engines(self) -> bool:
+        """Whether the job is likely to run vLLM, whose import can then begin while `prepare` is still at work."""
+        return self.config.generator.run_engines_locally and not self.config.sft.enabled
+
+    @property
     def trained_steps(self) -> int:
         """The steps that the run has trained, for its summary."""
         return 0
@@ -84,6 +90,7 @@ def run_in_shell(job: Job) -> Status:
     """Runs a job, or raises `UserError` if it cannot start. Once it has started, its end is in `summary.json`."""
     export(job.config.variables)
     with Progress(job.config.trainer.log_level) as progress, ExitStack() as until_the_end:
+        launcher = until_the_end.enter_context(actor_launcher(job.config, with_engines=job.runs_engines))
         try:
             needs = job.prepare(progress)
         except OSError as error:
@@ -91,7 +98,7 @@ def run_in_shell(job: Job) -> Status:
         if needs is None:
             return "completed"
         progress.phase = "starting Ray"
-        with ray_cluster(uses_gpus=job.config.device != "cpu") as backend:
+        with ray_cluster(uses_gpus=job.config.device != "cpu", launcher=launcher) as backend:
             context = _prepare_run_dir(job.config, needs, backend, progress)
             job.set_up(context)
             summary = SummaryWriter(needs.folder)

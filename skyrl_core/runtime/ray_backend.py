@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,21 +72,17 @@ class RayHandle:
 class RayBackend:
     """The `ActorBackend` of the Ray cluster that this process has joined."""
 
-    def __init__(self, logs: Path | None = None, *, uses_gpus: bool = True) -> None:
+    def __init__(self, logs: Path | None = None, *, uses_gpus: bool = True, launcher: Path | None = None) -> None:
         self.logs = logs
         self._uses_gpus = uses_gpus
+        self._interpreter = {"py_executable": shlex.quote(str(launcher))} if launcher else {}
         self._placement_groups: list[Any] = []
 
     def nodes(self, shared_paths: Sequence[str]) -> list[Node]:
         """Inspects every live node, and raises `UserError` if one lacks our code, these paths or usable GPUs."""
         alive = [node for node in ray.nodes() if node["Alive"]]
-        inspect = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_inspect_node)
-        places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in alive]
-        try:
-            calls = [inspect.options(scheduling_strategy=place).remote(shared_paths) for place in places]
-            inspections = ray.get(calls, timeout=_INSPECTION_SEC)
-        except ray.exceptions.RayError as error:
-            raise UserError(f"A Ray node cannot run our code: {_last_line(error)}") from None
+        is_private = self.logs is not None  # then its one node is this machine, and a worker need not be started
+        inspections = [_inspect_node(shared_paths)] if is_private else _inspect_remotely(alive, shared_paths)
         nodes = []
         for node, inspection in zip(alive, inspections, strict=True):
             if inspection.missing_paths:
@@ -130,7 +127,7 @@ class RayBackend:
             num_cpus=0,
             num_gpus=options.gpus,
             scheduling_strategy=strategy,
-            runtime_env={"env_vars": dict(options.variables)},
+            runtime_env={"env_vars": dict(options.variables), **self._interpreter},
             **concurrency,
         )
         return RayHandle(actor_class.remote(RayProcess(options.log_file), *args, **kw))
@@ -146,6 +143,16 @@ class _Inspection(NamedTuple):
 def _inspect_node(shared_paths: Sequence[str]) -> _Inspection:
     """Runs on a node, and finds the paths that it lacks and what GPUs it has."""
     return _Inspection([path for path in shared_paths if not os.path.exists(path)], survey_gpus())
+
+
+def _inspect_remotely(nodes: Sequence[Mapping[str, Any]], shared_paths: Sequence[str]) -> list[_Inspection]:
+    inspect = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_inspect_node)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    try:
+        calls = [inspect.options(scheduling_strategy=place).remote(shared_paths) for place in places]
+        return ray.get(calls, timeout=_INSPECTION_SEC)
+    except ray.exceptions.RayError as error:
+        raise UserError(f"A Ray node cannot run our code: {_last_line(error)}") from None
 
 
 def _last_line(error: Exception) -> str:

@@ -25,14 +25,20 @@ OBJECT_STORE_BYTES = 512 * 2**20
 
 
 @contextmanager
-def ray_cluster(*, uses_gpus: bool = True) -> Iterator["ActorBackend"]:
-    """Starts or joins the cluster, and yields its back end. Enter it before anything imports Ray."""
+def ray_cluster(*, uses_gpus: bool = True, launcher: Path | None = None) -> Iterator["ActorBackend"]:
+    """Starts or joins the cluster, and yields its back end. Enter it before anything imports Ray.
+
+    Actors are started with the `launcher` in place of Python, if there is one.
+    """
     stop_phoning_home()
+    if launcher:
+        # An actor now reports to Ray only after the imports, and Ray would give it a minute.
+        os.environ.setdefault("RAY_worker_register_timeout_seconds", "600")
     address = os.environ.get("RAY_ADDRESS")
     with _joined(address) if address else _private() as logs:
         from skyrl_core.runtime.ray_backend import RayBackend
 
-        yield RayBackend(logs, uses_gpus=uses_gpus)
+        yield RayBackend(logs, uses_gpus=uses_gpus, launcher=launcher)
 
 
 def _import_ray() -> ModuleType:
@@ -76,6 +82,7 @@ def new_cluster_variables(*, loopback: bool) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",  # other users of a machine can reach even loopback
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",  # an actor has variables of its own, so no idle worker suits it
     }
 
 

@@ -2,7 +2,8 @@
 
 A job has about six processes, and each takes longer to import these than to train a tiny model. So a driver, a Ray
 worker or a vLLM process hands its arguments, variables and descriptors to this server as it starts (see
-`warm_start/hand_over.py`), and runs in a fork. Ray, vLLM and the job know nothing of it.
+`warm_start/hand_over.py`), and runs in a fork. Ray, vLLM and the job know nothing of it, and the job's own
+fork server, which would import everything again, is switched off.
 
 A fork cannot show what goes wrong during imports, or in their order. Tests of that start their jobs with `cold()`.
 
@@ -26,6 +27,7 @@ from unittest.mock import patch
 
 import setproctitle
 
+from skyrl_core.runtime.forks import SWITCH
 from tests.support.warm_start import hand_over
 from tests.support.warm_start.hand_over import MAX_DESCRIPTOR, SERVER_VARIABLE
 
@@ -48,7 +50,7 @@ def fork_server():
             server = subprocess.Popen(
                 command, cwd=ROOT, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
             )
-        with server, patch.dict(os.environ, {SERVER_VARIABLE: folder} | python_path()):
+        with server, patch.dict(os.environ, {SERVER_VARIABLE: folder, SWITCH: "0"} | python_path()):
             yield
 
 
@@ -62,8 +64,8 @@ def python_path(*folders):
 
 
 def cold(variables=None):
-    """Returns the variables with which a process and its descendants import everything themselves."""
-    return {name: value for name, value in (variables or os.environ).items() if name != SERVER_VARIABLE}
+    """Returns the variables with which a job starts as a user's does, and imports everything itself."""
+    return {name: value for name, value in (variables or os.environ).items() if name not in (SERVER_VARIABLE, SWITCH)}
 
 
 def fork_of(pid):

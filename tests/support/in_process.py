@@ -229,7 +229,7 @@ class Run:
         self.hooks, self.discarded = {}, []
         self.sent = self.groups_built = 0
         self.trained = []  # the lengths of each update's episodes
-        monkeypatch.setattr(shell, "ray_cluster", lambda uses_gpus: nullcontext(self.backend))
+        monkeypatch.setattr(shell, "ray_cluster", lambda **options: nullcontext(self.backend))
         monkeypatch.setattr(pool, "_PING_INTERVAL_SEC", 0.02)
 
     async def reached(self, point, subject):
