@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -51,6 +52,19 @@ def noting_signals(numbers: Iterable[signal.Signals]) -> Iterator[list[int]]:
 def collect_less_often() -> None:
     """Makes garbage collection rarer. At Python's default, it takes a sixth of the time that vLLM takes to import."""
     gc.set_threshold(50_000)
+
+
+def import_for_good(*modules: str) -> None:
+    """Imports large libraries without collecting garbage, and keeps later collections from walking their objects."""
+    if all(module in sys.modules for module in modules):
+        return
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def point_gloo_at(address: str) -> None:

@@ -17,6 +17,7 @@ from skyrl_core.models.families import NO_FAST_PATHS, FastPaths, family_of, mode
 from skyrl_core.models.layers import find_lora_targets
 from skyrl_core.models.run_template import chat_options, turn_end_ids
 from skyrl_core.models.tokenizer_files import load_tokenizer
+from skyrl_core.process import import_for_good
 from skyrl_core.revisions import snapshot
 
 _POLICY_KEY = "trainer.policy.model.path"
@@ -169,6 +170,7 @@ def inspect_model(
     folder = local_folder(name, key)
     if (folder / "adapter_config.json").exists():
         raise UserError(f"{key}: {name} is a LoRA adapter. Export with trainer.policy.model.lora.export=merged.")
+    import_for_good("transformers.modeling_utils")  # reading a config imports nearly all of it, with torch
     from safetensors import SafetensorError
     from transformers import AutoConfig, GenerationConfig
 

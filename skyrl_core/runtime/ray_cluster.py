@@ -4,9 +4,10 @@ import logging
 import os
 import secrets
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 # Only requests and summaries travel through Ray. Tokens go by file, and weights by broadcast.
 OBJECT_STORE_BYTES = 512 * 2**20
+# The autoscaler, the relay of logs to the driver, and what is left of the dashboard when it is off.
+IDLE_SERVICES = ("start_monitor", "start_log_monitor", "start_api_server")
 
 
 @contextmanager
@@ -102,10 +105,24 @@ def folder_variables(folder: str) -> dict[str, str]:
     return {"HOME": folder, "VLLM_RPC_BASE_PATH": os.environ.get("VLLM_RPC_BASE_PATH", folder)}
 
 
+@contextmanager
+def _without_idle_services() -> Iterator[None]:
+    """Keeps Ray from starting three processes that do nothing for a private cluster, and take half of its start.
+
+    `ray.init` has no option for this. A release that renames the methods only starts them again.
+    """
+    node = getattr(sys.modules.get("ray._private.node"), "Node", None)
+    with ExitStack() as patches:
+        for method in IDLE_SERVICES:
+            if hasattr(node, method):
+                patches.enter_context(patch.object(node, method))
+        yield
+
+
 def _start_in(ray: ModuleType, folder: str) -> None:
     options = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES, "_temp_dir": f"{folder}/ray"}
     try:
-        with patch.dict(os.environ, folder_variables(folder)):
+        with patch.dict(os.environ, folder_variables(folder)), _without_idle_services():
             _connect(ray, address="local", **options)
     except Exception as error:  # Ray raises this very class when a busy machine takes over 30 seconds
         raise UserError(f"Ray did not start on this machine: {error}") from None

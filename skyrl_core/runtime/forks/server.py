@@ -6,7 +6,6 @@ It computes nothing and starts no thread, since a fork has only the thread that 
 """
 
 import fcntl
-import gc
 import marshal
 import multiprocessing
 import os
@@ -20,9 +19,8 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib import import_module
 
-from skyrl_core.process import collect_less_often
+from skyrl_core.process import collect_less_often, import_for_good
 from skyrl_core.runtime.forks.launcher import DESCRIPTORS, MESSAGE_BYTES, Request
 
 _POLL_SEC = 0.2
@@ -45,13 +43,9 @@ class Server:
         self._launchers: dict[int, socket.socket] = {}  # by their fork's process id
 
     def preload(self, modules: Sequence[str]) -> None:
-        """Imports the modules, and keeps them out of later collections, which would copy their memory in each fork."""
-        gc.disable()
-        for module in modules:
-            import_module(module)
-        gc.freeze()
+        """Imports the modules, and notes the variables that they set."""
         collect_less_often()
-        gc.enable()
+        import_for_good(*modules)
         if threading.active_count() > 1:
             raise RuntimeError(f"An import has started a thread, so a fork is not safe: {threading.enumerate()}")
         self._set_by_imports = dict(os.environ.items() - self._variables.items())

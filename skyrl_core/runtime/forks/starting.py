@@ -22,7 +22,13 @@ ACTOR_MODULES = (
     "transformers.models.auto.tokenization_auto",
     "skyrl_core.runtime.fleet",
 )
-ENGINE_MODULES = ("vllm.v1.engine.async_llm", "vllm.v1.engine.core", "skyrl_core.inference.cpu.worker")
+ENGINE_MODULES = (
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.engine.core",
+    "vllm.renderers.hf",
+    "vllm.model_executor.layers.quantization.online.base",
+    "skyrl_core.inference.cpu.worker",
+)
 
 
 @contextmanager
