@@ -58,6 +58,8 @@ class EngineSettings:
     """Whether the engine gives up its GPU memory while the learner works."""
     startup_sec: float = 1800
     """The deadline on starting, which none of vLLM's own may undercut."""
+    needs_tokenizer: bool = True
+    """Whether vLLM may have to turn ids into text. If not, it saves the seconds that copying a tokeniser takes."""
 
     def loading_arguments(self) -> dict[str, Any]:
         """Returns the arguments with which vLLM reads the same files and the same config as the learner."""
@@ -68,6 +70,7 @@ class EngineSettings:
         """Returns the arguments of an engine that the job runs itself."""
         arguments = self.loading_arguments() | self.vllm_arguments | self.fixed_arguments() | {"model": self.model_dir}
         if self.device == "cpu":
+            arguments.setdefault("skip_tokenizer_init", not self.needs_tokenizer)
             # Only whole blocks are cached, and each sample of a group computes the rest of the prompt again.
             return {"block_size": 8} | arguments | {"enforce_eager": True}
         return arguments

@@ -62,6 +62,11 @@ class ReplayJob(Job):
         name = f"{request.batch.record.name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         return JobNeeds(_learner_only(self.config), first_model, folder_of_its_own(config, name))
 
+    @property
+    def runs_engines(self) -> bool:
+        """A replay has only the learner."""
+        return False
+
     def _find_model(self, config: Config) -> ModelSource:
         contents = self._request.batch.contents
         config = config.model_copy(deep=True)

@@ -178,6 +178,14 @@ def engine_settings(config: Config, model: ModelSource, layout: Layout) -> Engin
         size=role.size,
         exports_to_ray=generator.enable_ray_prometheus_stats,
         records_routing=role.records_routing,
+        needs_tokenizer=_needs_tokenizer(config, model, layout),
         sleeps=layout.engines_sleep,
         startup_sec=config.trainer.timeouts.startup_sec,
     )
+
+
+def _needs_tokenizer(config: Config, model: ModelSource, layout: Layout) -> bool:
+    """A gateway needs text only for stop strings. Other clients, processors and extra arguments may need more."""
+    serves_gateways = layout.roles.rollout_workers > 0
+    own_arguments = config.generator.engine_init_kwargs.model_extra
+    return bool(not serves_gateways or model.chat_options.stop_strings or model.is_multimodal or own_arguments)

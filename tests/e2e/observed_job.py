@@ -8,6 +8,8 @@ import pickle
 import sys
 from pathlib import Path
 
+import psutil
+
 from entrypoints.main import main
 from skyrl_core.errors import RunError
 from skyrl_core.runtime.weight_sync import WeightSync
@@ -39,6 +41,9 @@ def observe():
 
     async def sync(self, version):
         fleet, facts = self._fleet, {"version": version}
+        if not version:
+            family = psutil.Process().children(recursive=True)
+            seen["processes"] = [(each.name(), each.cmdline(), each.parent().cmdline()) for each in family]
         if version:  # the learner has stepped and the engines have not heard: what skipping the sync would leave
             facts["gaps_before"] = await self.logprob_gaps(PROMPTS, SAMPLING)
             facts["probe_before"] = await refusal(self.probe(PROMPTS, SAMPLING, "float32"))

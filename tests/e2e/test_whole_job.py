@@ -153,6 +153,15 @@ def test_the_console_has_plain_lines_and_no_library_noise(job):
     assert "vllm" in (job.run / "logs/engine-1.log").read_text().lower()
 
 
+def test_the_actors_and_the_engines_cores_are_forks_and_ray_runs_nothing_idle(job):
+    forks = Counter(name[:14] for name, _, parent in job.processes if "skyrl_core.runtime.forks.server" in parent)
+    expected = {"ray::RankActor": 2, "ray::EngineAct": 2, "ray::WorkerAct": 2, "VLLM::EngineCo": 2}
+    assert torch.cuda.is_available() or {name: forks[name] for name in expected} == expected
+    commands = " ".join(word for _, command, _ in job.processes for word in command[:3])
+    assert "raylet" in commands
+    assert not [idle for idle in ("monitor.py", "dashboard.py", "ray::IDLE") if idle in commands]
+
+
 def test_nothing_tried_to_reach_an_outside_address(job):
     assert job.attempts == 0
 

@@ -15,7 +15,8 @@ from skyrl_core.config.load import load_config
 from skyrl_core.placement.gpus import GpuSurvey
 from skyrl_core.runtime.forks import SWITCH, starting
 from skyrl_core.runtime.forks.starting import fork_server, forks_actors
-from tests.support.fork_server import cold
+from tests.support.fork_server import cold, python_path
+from tests.support.jobs import ROOT
 from tests.support.waiting import wait_until
 
 PRELOADED = """
@@ -77,8 +78,8 @@ def describe(launcher, folder, **variables):
 def waiting_fork(launcher):
     with subprocess.Popen([launcher, "-B", "-c", WAIT], env=cold(), stdout=subprocess.PIPE) as process:
         fork = psutil.Process(int(process.stdout.readline()))
-        assert fork.pid != process.pid
         try:
+            assert fork.pid != process.pid
             yield process, fork
         finally:
             process.kill()
@@ -109,7 +110,7 @@ def test_a_process_that_needs_the_libraries_loaded_otherwise_is_no_fork(launcher
 
 
 @pytest.mark.parametrize(
-    "source", ["raise ImportError", "import threading, time; threading.Timer(3, time.time).start()"]
+    "source", ["raise ImportError", "import threading, time; threading.Timer(1, time.time).start()"]
 )
 def test_commands_still_run_if_an_import_fails_or_starts_a_thread(tmp_path, source):
     with serving(tmp_path, source) as launcher:
@@ -150,7 +151,7 @@ def test_a_killed_driver_leaves_neither_server_nor_fork(tmp_path):
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
-        subprocess.Popen([sys.executable, "-c", program], env=cold(), **pipes) as driver,
+        subprocess.Popen([sys.executable, "-c", program], env=cold() | python_path(ROOT), **pipes) as driver,
         waiting_fork(launcher := driver.stdout.readline().strip()) as (_, fork),
     ):
         server = fork.parent()
@@ -158,6 +159,13 @@ def test_a_killed_driver_leaves_neither_server_nor_fork(tmp_path):
         wait_until_gone(fork)
         wait_until_gone(server)
     shutil.rmtree(os.path.dirname(launcher))
+
+
+def test_the_server_can_begin_before_the_driver_has_imported_a_large_library():
+    program = "import sys, skyrl_core.jobs.run; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=cold(), text=True).split()
+    assert "skyrl_core.runtime.forks.starting" in imported
+    assert not {"torch", "transformers", "vllm", "litellm", "harbor", "ray"} & set(imported)
 
 
 @pytest.mark.parametrize(
