@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -129,6 +130,22 @@ def _start_in(ray: ModuleType, folder: str) -> None:
 
 
 @contextmanager
+def _agents_ending_with_us() -> Iterator[None]:
+    """Ends the raylet's agents if this process is killed. They would try to report that to Ray for another minute."""
+    agents = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if child.name() == "raylet":
+                agents += [str(agent.pid) for agent in child.children()]
+    command = ["/bin/sh", "-c", 'read -r line; kill -KILL "$@"', "watch", *agents]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as watch:
+        try:
+            yield
+        finally:
+            watch.kill()
+
+
+@contextmanager
 def _private() -> Iterator[Path]:
     """Yields the folder of Ray's own logs."""
     os.environ.update(new_cluster_variables(loopback=True))
@@ -136,7 +153,8 @@ def _private() -> Iterator[Path]:
     with ray_folder() as folder:
         try:
             _start_in(ray, folder)
-            yield Path(folder, "ray", "session_latest", "logs")
+            with _agents_ending_with_us():
+                yield Path(folder, "ray", "session_latest", "logs")
         finally:
             # An impatient second Ctrl-C must not cut this short.
             with noting_signals(STOP_SIGNALS):
