@@ -9,7 +9,8 @@ from skyrl_core.learner.sharding import ModelSettings
 from skyrl_core.mesh import Mesh
 from skyrl_core.models import families as listed
 from tests.support.fake_cuda import faults
-from tests.support.fake_cuda.cases import case, family_cases, feature_cases, layout_cases
+from tests.support.fake_cuda.cases import TREE, case, family_cases, feature_cases, layout_cases
+from tests.support.fake_cuda.fast_paths import COMPILED_GRAPH, paths_in_use, without_inductor
 from tests.support.fake_cuda.learner import episodes
 from tests.support.fake_cuda.process import CaseFailedError, trace_all
 from tests.support.families import FAMILIES
@@ -27,6 +28,8 @@ FEATURES = (
     "GSPO with reasoning",
     "spread episode",
     "tenants",
+    "parked",
+    "fast paths",
     "wide heads",
 )
 REFUSED = {
@@ -68,6 +71,15 @@ def traces(folders, tmp_path_factory):
     cases["real size"] = case(ModelSettings(str(real_size), mesh=Mesh(max_shards=4)), [episodes(TOKENS)], ranks=8)
     AutoConfig.from_pretrained(dense, head_dim=512).save_pretrained(wide_heads)  # as in Gemma 4's global layers
     cases["wide heads"] = case(wide_heads)
+    cases["fast paths"] = case(
+        dense,
+        [TREE, []],
+        phases=(paths_in_use, "step", "score"),
+        options={"around": without_inductor},
+        max_tokens=512,
+        compile_layers=True,
+        selective_checkpointing=True,
+    )
     return trace_all(cases)
 
 
@@ -139,6 +151,21 @@ def test_heads_that_flash_cannot_take_get_a_fused_kernel_too(traces):
 
 def test_a_separate_reference_waits_once_for_all_its_logprobs(traces):
     assert traces["separate reference"].phases["score_apart"].waits.total() == 1
+
+
+def test_the_fast_paths_pass_their_start_up_and_act_in_the_step(traces):
+    trace = traces["fast paths"]
+    assert trace.metrics["notices"] == []
+    assert trace.metrics["paths"] == "flash2, compiled layers, selective checkpointing"
+    fast, plain = trace.phases["step"].kernels, traces["idle rank"].phases["step"].kernels
+    assert plain["_varlen_attn"] == 2 * fast["_varlen_attn"] == 2 * fast["_varlen_attn_backward"]
+    assert fast[COMPILED_GRAPH] and trace.phases["score"].kernels[COMPILED_GRAPH]
+
+
+def test_a_parked_learner_leaves_only_buffers_on_the_gpu_and_comes_back_whole(traces):
+    phases = traces["parked"].phases
+    assert phases["park"].allocated_after < 0.05 * phases["score"].allocated_after
+    assert phases["unpark"].allocated_after == phases["score"].allocated_after
 
 
 def test_the_traced_memory_is_that_of_the_shards(traces):

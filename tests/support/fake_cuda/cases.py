@@ -2,7 +2,9 @@
 
 import tempfile
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ import torch
 from skyrl_core.algorithms.losses import LossSettings
 from skyrl_core.algorithms.returns import ReturnSettings
 from skyrl_core.kept_sets import MAX_LISTED, kept_set
+from skyrl_core.learner import flash_check
 from skyrl_core.learner.columns import IS_REASONING
 from skyrl_core.learner.critic import CriticSettings
 from skyrl_core.learner.learner import LearnerSettings
@@ -33,13 +36,20 @@ UNTRUNCATED = episodes(140, count=3, prompt=20, kept=0)
 LORA = LoraSettings(8, 16, ("q_proj", "o_proj", "up_proj", "down_proj"))
 KL = LossSettings(kl_coefficient=0.01, entropy_coefficient=0.01)
 _SMALL_CHUNKS = HeadSettings(chunk_bytes=2**17)
+_shared_flash_problem = cache(flash_check._problem)
 
 
 def case(policy, micro_batches=(TREE,), ranks=2, phases=("step",), options=None, **settings):
     """Returns a case of a model's folder or `ModelSettings`. `options` are further fields of the `Case`."""
     if not isinstance(policy, ModelSettings):
         policy = ModelSettings(str(policy))
-    return Case(LearnerSettings(policy, "cuda", **settings), micro_batches, ranks, phases=phases, **options or {})
+    options = {"around": _checking_flash_once} | (options or {})
+    return Case(LearnerSettings(policy, "cuda", **settings), micro_batches, ranks, phases=phases, **options)
+
+
+def _checking_flash_once():
+    """The start-up comparison takes longer than a step, so the cases with the same heads share one."""
+    return patch.object(flash_check, "_problem", _shared_flash_problem)
 
 
 def family_cases(folders):
@@ -79,6 +89,7 @@ def feature_cases(dense, moe):
             dense, critic=CriticSettings(model), reference=model, returns=ReturnSettings(kl_coefficient=0.01)
         ),
         "teacher": case(dense, [taught], teachers={"teacher": model}, forward_batch_size=3),
+        "parked": case(dense, phases=("score", "park", "export", "unpark", "step")),
         "router replay": case(moe, [routed], policy_replays=True),
         "padded rows": case(dense, [TREE, []], form="padded", head=HeadSettings(is_linear=False)),
         "bitmaps": case(dense, [list(map(_with_bitmaps, TREE))], head=_SMALL_CHUNKS),

@@ -41,6 +41,11 @@ class FakeDevice(TorchDispatchMode):
         self._kernels = torch.library.Library("aten", "IMPL")
         self._kernels.impl("scaled_dot_product_attention", self._attend, "AutogradCUDA")
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Lets `torch.compile` work under this mode, which then sees the operations of the graphs."""
+        return True
+
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         options = options or {}
         if any(kind not in _PLAIN_TYPES for kind in types):
@@ -235,6 +240,11 @@ def fake_gpu(gpu=H100, ranks=1, rank=0, has_gloo=False):
         _clear_sharding_prop_cache()
 
 
+def current_ledger():
+    """Returns the ledger of the innermost `fake_gpu`."""
+    return _installed().ledger
+
+
 @cache
 def _installed():
     """Makes the process's one device, and routes to it what torch does without an operation."""
@@ -243,6 +253,10 @@ def _installed():
     resize = torch.UntypedStorage.resize_
     from_data = torch.tensor
     new_group = dist.distributed_c10d.new_group
+    swap_real = torch.utils.swap_tensors
+
+    def swap_tensors(*pair):
+        return _swap(*pair) if any(isinstance(each, FakeTensor) for each in pair) else swap_real(*pair)
 
     def resize_storage(storage, size):  # FSDP frees and refills gathered weights in this way
         resize(storage, size)
@@ -261,6 +275,7 @@ def _installed():
 
     torch.UntypedStorage.resize_ = resize_storage
     torch.tensor = tensor
+    torch.utils.swap_tensors = swap_tensors
     dist.new_group = dist.distributed_c10d.new_group = new_fake_group
     torch.Tensor.data = property(torch._C.TensorBase.data.__get__, _set_data)
     FakeTensor.tolist = lambda tensor: _on_host(device, tensor).tolist()
@@ -284,7 +299,11 @@ def _set_data(tensor, value):
     else:
         twin = value.detach().requires_grad_(tensor.requires_grad)
         twin._is_param = isinstance(tensor, torch.nn.Parameter)
-        # `swap_tensors` refuses a fake tensor, to which its mode has a weak reference.
-        tensor.__class__, twin.__class__ = twin.__class__, tensor.__class__
-        tensor.__dict__, twin.__dict__ = twin.__dict__, tensor.__dict__
-        torch._C._swap_tensor_impl(tensor, twin)
+        _swap(tensor, twin)
+
+
+def _swap(first, second):
+    """Is `swap_tensors` for fake tensors. torch's own refuses them, since their mode has weak references to them."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)

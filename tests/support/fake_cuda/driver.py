@@ -2,6 +2,7 @@
 
 import ctypes
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -97,7 +98,8 @@ def stand_in_for_driver(device):
     }
     for name, answer in answers.items():
         assert hasattr(torch.cuda, name), name
-        setattr(torch.cuda, name, answer)
+        # torch's compiler needs each function to be an object of its own.
+        setattr(torch.cuda, name, partial(nothing) if answer is nothing else answer)
     torch.Tensor.record_stream = nothing
     fake_tensor.init_gpu_context = nothing
     torch._C._ensureCUDADeviceGuardSet()

@@ -131,7 +131,15 @@ def _export(learner, case):
         learner.export(Path(folder), torch.bfloat16)
 
 
-PHASES = {"step": _step, "score": _score, "sync": _sync, "export": _export}
+def _park(learner, case):
+    learner.parking.park()
+
+
+def _unpark(learner, case):
+    learner.parking.unpark()
+
+
+PHASES = {"step": _step, "score": _score, "sync": _sync, "export": _export, "park": _park, "unpark": _unpark}
 
 
 @contextmanager
