@@ -8,7 +8,7 @@ from transformers import AutoConfig, Qwen3Config
 from skyrl_core.learner.sharding import ModelSettings
 from skyrl_core.mesh import Mesh
 from skyrl_core.models import families as listed
-from tests.support.fake_cuda import faults
+from tests.support.fake_cuda import faults, parking
 from tests.support.fake_cuda.cases import TREE, case, family_cases, feature_cases, layout_cases
 from tests.support.fake_cuda.fast_paths import COMPILED_GRAPH, paths_in_use, without_inductor
 from tests.support.fake_cuda.learner import episodes
@@ -80,6 +80,7 @@ def traces(folders, tmp_path_factory):
         compile_layers=True,
         selective_checkpointing=True,
     )
+    cases["parked"] = case(dense, ranks=3, phases=parking.PHASES)
     return trace_all(cases)
 
 
@@ -186,3 +187,10 @@ def test_a_planted_fault_is_refused(traces, fault):
 @pytest.mark.parametrize("fault", COUNTED)
 def test_a_planted_wait_is_counted(traces, fault):
     assert waits_in_passes(traces[fault]) == COUNTED[fault]
+
+
+def test_a_parked_learner_leaves_the_gpu_and_comes_back_whole(traces):
+    held = {name: phase.allocated_after for name, phase in traces["parked"].phases.items()}
+    assert held["park_moments"] < 0.4 * held["step"]
+    assert held["export"] == held["park"] < 0.05 * held["step"]
+    assert held["unpark"] == held["step"]
