@@ -147,12 +147,22 @@ def chunked_logprobs(
 
     def compute(chunk: Tensor, rows: slice) -> TargetLogprobs:
         chunk_kept = None if kept is None else kept[rows]
-        return _chunk_logprobs(head, chunk, target_ids[rows], chunk_kept, settings.temperature, full_vocabulary)
+        found = _chunk_logprobs(head, chunk, target_ids[rows], chunk_kept, settings.temperature, full_vocabulary)
+        return _with_one_gradient(found) if full_vocabulary and len(chunk) < len(features) else found
 
     chunks = map_chunks(compute, features, row_size, settings.chunk_bytes)
     if len(chunks) == 1:
         return chunks[0]
     return TargetLogprobs(*map(torch.cat, zip(*chunks, strict=True)))
+
+
+def _with_one_gradient(found: TargetLogprobs) -> TargetLogprobs:
+    """Makes the backward pass visit all of a chunk's results, also those that the loss does not use.
+
+    What is computed again for a result is freed only by that visit, so otherwise all chunks' logits would pile up.
+    """
+    logprobs, full_logprobs, full_entropy = torch.stack([found.logprobs, found.full_logprobs, found.full_entropy])
+    return TargetLogprobs(logprobs, found.entropy, full_logprobs, full_entropy)
 
 
 def _chunk_logprobs(

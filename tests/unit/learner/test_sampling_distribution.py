@@ -27,6 +27,22 @@ from tests.support.configs import quick_config
 VOCABULARY, TEMPERATURE = 151_936, 0.8
 
 
+@pytest.mark.parametrize("used", ["logprobs", "full_logprobs", "full_entropy"])
+def test_chunks_give_the_gradient_of_the_one_result_that_a_loss_uses(used):
+    logits = torch.randn(7, 11, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    targets = torch.arange(7)
+    kept = torch.stack([targets, targets + 1], dim=1)
+    found = chunked_logprobs(select_logits, logits, targets, kept, HeadSettings(chunk_bytes=88), 11, True)
+    whole = logits.log_softmax(-1)
+    expected = {
+        "logprobs": logits.gather(1, kept).log_softmax(-1)[:, 0],
+        "full_logprobs": whole[targets, targets],
+        "full_entropy": -(whole.exp() * whole).sum(-1),
+    }
+    gradients = [torch.autograd.grad(each.sum(), logits) for each in (getattr(found, used), expected[used])]
+    torch.testing.assert_close(*gradients)
+
+
 def zipf_logits(vocabulary, exponent):
     ranks = torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0)) + 1
     return -exponent * TEMPERATURE * ranks.double().log()
