@@ -1,0 +1,1 @@
+"""How much memory a learner rank and an engine take, by formula. It needs only the standard library."""
