@@ -4,7 +4,9 @@ usage: skyrl-core check [check.level=config|tasks|full] [--cfg] [OVERRIDE ...]
 
   check.level=config                     the default: needs no model, data, network or GPU
   check.level=tasks                      also load every task and the model; try a sync, verifiers, prompts and paths
-  check.level=full                       also start the actors, sync, play an episode and take the largest step"""
+  check.level=full                       also start the actors, sync, play an episode and take the largest step
+  check.gpu_memory_gb=80                 refuse what is predicted not to fit on such GPUs, and say what would
+  check.cluster=PROFILE                  take the sizes of memory from a cluster profile"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ from skyrl_core.errors import UserError
 
 if TYPE_CHECKING:
     from skyrl_core.config.schema import Config
+    from skyrl_core.models.source import ModelSource
 
 
 def _check(config: "Config") -> str:
@@ -24,7 +27,9 @@ def _check(config: "Config") -> str:
     if failures := certain_failures(config):
         raise UserError("\n".join(failures))
     print(config_report(config), flush=True)
-    if config.check.level != "config":
+    if config.check.level == "config":
+        _check_memory(config)
+    else:
         _check_tasks(config)
     if config.check.level == "full":
         from skyrl_core.jobs.shell import run_in_shell
@@ -40,6 +45,23 @@ def _check(config: "Config") -> str:
     return "completed"
 
 
+def _check_memory(config: "Config", model: "ModelSource | None" = None) -> None:
+    from skyrl_core.checks.memory_report import memory_report, stated_hardware
+    from skyrl_core.cluster.memory import profile_report
+    from skyrl_core.cluster.profile import load_profile
+    from skyrl_core.placement.layout import is_meant_for_one_gpu
+    from skyrl_core.placement.roles import training_roles
+
+    roles = training_roles(config)
+    shares_gpus = roles.colocated or is_meant_for_one_gpu(config, roles)
+    if config.check.cluster:
+        report = profile_report(config, roles, load_profile(config.check.cluster), model, shares_gpus=shares_gpus)
+    else:
+        report = memory_report(config, roles, stated_hardware(config, shares_gpus=shares_gpus), model)
+    if report:
+        print(report, flush=True)
+
+
 def _check_tasks(config: "Config") -> None:
     from skyrl_core.checks.preflight import find_problems
     from skyrl_core.checks.rehearsal import find_engine_problems
@@ -52,7 +74,9 @@ def _check_tasks(config: "Config") -> None:
     model = inputs.model
     print(inputs.describe())
     print(f"Model: {model.parameters:,} parameters, a window of {model.context_window} tokens")
-    print(*filter(None, checkpoint_needs(config, model)), sep="\n", flush=True)
+    print(*filter(None, checkpoint_needs(config, model, len(inputs.train))), sep="\n", flush=True)
+    if config.check.level == "tasks":  # the full check asks the GPUs themselves
+        _check_memory(config, model)
     findings = find_problems(config, model, inputs.played_tasks)
     if config.check.level == "tasks" and not config.sft.enabled:  # the full check loads and syncs for real
         findings += find_engine_problems(config, model)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from skyrl_core.cluster.job import Job
     from skyrl_core.cluster.profile import Kubernetes, Slurm
     from skyrl_core.config.schema import Config
+    from skyrl_core.models.source import ModelSource
 
 _KEYS = {
     "rl_config": "rl_config",
@@ -116,6 +117,7 @@ def _show_or_cancel(experiments: Path, name: str, *, cancels: bool) -> None:
 
 def _plan(config: "Config", profile: "Slurm | Kubernetes", options: argparse.Namespace) -> "Job[Any]":
     from skyrl_core.cluster.job import plan_job
+    from skyrl_core.cluster.memory import job_report
     from skyrl_core.config.base import user_path
     from skyrl_core.tinker.settings import check_server_settings, server_run_name
 
@@ -126,12 +128,15 @@ def _plan(config: "Config", profile: "Slurm | Kubernetes", options: argparse.Nam
     run_dir = (user_path(config.experiments_dir) / config.trainer.run_name).resolve()
     # A dry run must not change the files of a chain that is in the queue.
     folder = run_dir / ("dry_run" if options.dry_run else "launch")
-    return plan_job(config, profile, folder, options.num_nodes, options.max_restarts, serves=options.serve)
+    job = plan_job(config, profile, folder, options.num_nodes, options.max_restarts, serves=options.serve)
+    job_report(job, config)  # it may refuse
+    return job
 
 
 def _start(job: "Job[Any]", config: "Config", options: argparse.Namespace) -> None:
     from skyrl_core.checks.config_report import config_report
     from skyrl_core.cluster import kubernetes
+    from skyrl_core.cluster.memory import job_report
     from skyrl_core.config.base import user_path
     from skyrl_core.placement.layout import describe_layout
     from skyrl_core.placement.roles import server_roles
@@ -143,6 +148,8 @@ def _start(job: "Job[Any]", config: "Config", options: argparse.Namespace) -> No
         print(*describe_layout(config, server_roles(config)), *server_notices(config), sep="\n")
     else:
         print(config_report(config))
+    if memory := job_report(job, config):
+        print(memory)
     print(f"Job: {job.nodes} node(s) x {job.gpus} GPU(s), in up to {job.links} link(s)", flush=True)
     if job.profile.scheduler == "kubernetes":
         kubernetes.launch(job, config, dry_run=options.dry_run, replaces=options.replace)
@@ -213,6 +220,7 @@ def _prepare(job: "Job[Any]", config: "Config") -> bool:
     for name, value in job.profile.environment.items():
         if name.startswith(("HF_", "DAYTONA_", "XDG_CACHE_HOME")) and not name.endswith("_OFFLINE"):
             os.environ[name] = os.path.expandvars(value)
+    from skyrl_core.cluster.memory import job_report
     from skyrl_core.jobs.run import load_inputs
     from skyrl_core.revisions import pinned
     from skyrl_core.storage.run_folder import RunFolder
@@ -220,8 +228,15 @@ def _prepare(job: "Job[Any]", config: "Config") -> bool:
     from skyrl_core.tracking.progress import Progress
     from skyrl_core.training.resume import is_finished, pinned_revisions, refuse_other_run
 
+    shown = job_report(job, config)
+
+    def announce(model: "ModelSource") -> None:
+        print(f"Model: {model.folder}", flush=True)
+        if (memory := job_report(job, config, model)) != shown:  # its files may have come only now
+            print(memory, flush=True)
+
     if job.serves:
-        print(f"Model: {server_needs(config).model.folder}", flush=True)
+        announce(server_needs(config).model)
         return True
     folder = RunFolder(config, resumes=not job.starts_anew) if job.trains else None
     # With progress, since images may have to be built.
@@ -232,7 +247,7 @@ def _prepare(job: "Job[Any]", config: "Config") -> bool:
         print(f"The run in {job.folder.parent} is complete, so nothing is submitted")
         return False
     print(inputs.describe())
-    print(f"Model: {inputs.model.folder}", flush=True)
+    announce(inputs.model)
     return True
 
 

@@ -230,6 +230,17 @@ class GroupSummary:
     newest_version: int | None = None
     source: str = DEFAULT_SOURCE
     """The source of its task. The driver sets this on a training group."""
+    common_tokens: int = field(default=0, compare=False)
+    """The first prompts of all its branches begin with this many equal tokens."""
+
+
+def common_tokens(episodes: list[Episode]) -> int:
+    """Counts the tokens with which the first prompts of all the episodes' branches begin."""
+    prompts = [branch[0].context_ids for episode in episodes for branch in episode.branches if branch]
+    # What the first and the last in sorted order share, all do.
+    first = min(prompts, default=[])
+    last = max(prompts, default=[])
+    return next((place for place, token in enumerate(first) if token != last[place]), len(first))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ account: null
 partition: booster
 time_limit: "12:00:00"
 gpus_per_node: 4
+gpu_memory_gb: 96
+host_memory_gb: 480  # 120 for each Grace CPU
 gpu_directive: --gres=gpu:{gpus}
 modules: []  # Triton needs a C compiler on PATH
 network_interface: ib0

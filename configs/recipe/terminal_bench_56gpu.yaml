@@ -1,7 +1,7 @@
 # @package _global_
 # terminus-2 on Daytona with an 8B Qwen3, on 14 nodes of 4 GPUs: 8 train and 48 serve.
 # The values are those of OpenThoughts-Agent's 56GPU_seqmean_arm0 recipe; those that equal our defaults are left out,
-# and so is its organisation on the Hub.
+# and so are its organisation on the Hub and its micro-batches of one episode.
 # Set trainer.policy.model.path and data.train_data.
 trainer:
   algorithm:

@@ -17,8 +17,8 @@ from skyrl_core.config.resolved import dump_resolved
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
 from skyrl_core.files import write_atomically
-from skyrl_core.placement.layout import is_loopback, nodes_needed, smallest_node
-from skyrl_core.placement.roles import Roles, server_roles, training_roles
+from skyrl_core.placement.layout import is_meant_for_one_gpu, nodes_needed, smallest_node
+from skyrl_core.placement.roles import Roles, is_loopback, server_roles, training_roles
 from skyrl_core.redaction import holds_a_secret
 
 
@@ -89,6 +89,8 @@ def plan_job(
     trainer = config.trainer
     roles = server_roles(config) if serves else training_roles(config)
     size = _size(roles, profile.gpus_per_node, nodes)
+    if size.gpus_per_node and nodes in (None, 1) and is_meant_for_one_gpu(config, roles):
+        size = _Size(nodes=1, gpus_per_node=1)
     if serves:
         program = "entrypoints.serve"
     elif config.check.level != "config":
@@ -143,7 +145,7 @@ def _size(roles: Roles, gpus_per_node: int | None, asked_nodes: int | None) -> _
     serving = (0 if roles.colocated else roles.engine_gpus) + roles.scorer_gpus
     if gpus_per_node is None and asked_nodes == 1 and roles.learner_nodes == 1:
         node_size = roles.ranks + serving  # the profile does not say, so the node is taken to be that large
-    if node_size == asked_nodes == roles.ranks == serving == 1 and not roles.scorer_gpus:
+    if node_size == asked_nodes == 1 and roles.can_share_one_gpu:
         return _Size(1, 1)  # the rank and the engine share it
     nodes = nodes_needed(roles, node_size)
     if asked_nodes not in (None, nodes):

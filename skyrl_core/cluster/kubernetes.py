@@ -21,7 +21,7 @@ from skyrl_core.config.resolved import dump_resolved
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import RunError, UserError
 from skyrl_core.files import write_atomically
-from skyrl_core.placement.layout import is_loopback
+from skyrl_core.placement.roles import is_loopback
 from skyrl_core.process import NO_PHONING_HOME
 from skyrl_core.runtime.ray_cluster import OBJECT_STORE_BYTES
 

@@ -19,6 +19,7 @@ SHIPPED = Path(configs.__file__).parent / "cluster"
 # What stands in a script or a command line unquoted.
 Word = Annotated[str, Field(pattern=r"^\w[\w.,:@/+-]*$")]
 Directive = Annotated[str, Field(pattern=r"^--[a-z][^\n\r]*$")]
+Gibibytes = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
 _MAX_EXPLAINED = 30
 
@@ -63,6 +64,8 @@ class _Profile(_Section):
     """The keys that every scheduler's profile has."""
 
     gpus_per_node: NonNegativeInt | None = None
+    gpu_memory_gb: Gibibytes | None = None
+    host_memory_gb: Gibibytes | None = None
     cpus_per_node: PositiveInt | None = None
     time_limit: str | None = None
     join_sec: PositiveInt = 600
@@ -132,6 +135,15 @@ class Kubernetes(_Profile):
         if taken := pod.keys() & {"containers", "volumes", "restartPolicy"}:
             raise ValueError(f"the launcher sets {' and '.join(sorted(taken))} itself")
         return pod
+
+
+def host_memory_gb(profile: Slurm | Kubernetes) -> float | None:
+    """Returns the GiB that a job has on each node: the least of the node's own and of what the profile asks for."""
+    sizes = [profile.host_memory_gb]
+    if asked := re.fullmatch(r"(\d+)([KMGT]?)(i?)", profile.memory or ""):
+        base = 1024 if asked[3] or profile.scheduler == "slurm" else 1000
+        sizes.append(int(asked[1]) * base ** " KMGT".index(asked[2] or "M") / 2**30)
+    return min(filter(None, sizes), default=None)  # to SLURM, 0 means all
 
 
 def load_profile(name: str, overrides: Sequence[str] = ()) -> Slurm | Kubernetes:

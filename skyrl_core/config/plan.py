@@ -1,4 +1,4 @@
-"""The `plan` settings, which only `entrypoints.plan` reads. The defaults describe Qwen3-8B on H100s."""
+"""The `plan` settings, which only `entrypoints.plan` reads. The defaults describe H100s."""
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -23,7 +23,7 @@ class Plan(Section):
     episode_tokens: PositiveInt | None = None
     """The planner assumes episodes of this many tokens. Null means half of the context window."""
     learner_tokens_per_sec: PositiveFloat | None = None
-    """Each learner rank trains at this speed. Null derives it from `parameters`, `gpu_tflops` and `learner_mfu`."""
+    """Each learner rank trains at this speed. Null derives it from the model, `gpu_tflops` and `learner_mfu`."""
     sync_sec: NonNegativeFloat = 15
     """The planner assumes that a weight sync takes this long."""
     startup_sec: NonNegativeFloat = 300
@@ -31,15 +31,15 @@ class Plan(Section):
     half_speed_requests: PositiveFloat = 16
     """With this many requests, an engine serves each at half the speed of a single one."""
     parameters: PositiveFloat = 8.2e9
-    """The model has this many parameters. The planner counts them itself if the model is a folder."""
+    """If you set this, the planner assumes a model of this many parameters, and does not read the named one."""
     kv_bytes_per_token: PositiveFloat = 147456
     """A token's keys and values take this much over all layers, in the engines' dtype.
 
-    The planner works it out itself if the model is a folder.
+    Unless you set this or `parameters`, the planner works it out from the model.
     """
     gpu_memory_gb: PositiveFloat = 80
-    """The planner assumes that each GPU has this much memory."""
+    """The planner assumes that each GPU has this many GiB. Unless you set it, `check.gpu_memory_gb` serves too."""
     gpu_tflops: PositiveFloat = 989
     """The planner assumes that each GPU has this dense bf16 peak."""
     learner_mfu: Fraction = 0.3
-    """The learner reaches this share of `gpu_tflops`, at 6 operations for each parameter and token."""
+    """The learner reaches this share of `gpu_tflops`, in the operations of the active weights and of attention."""

@@ -7,7 +7,7 @@ that concern several keys together.
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr
 
 from skyrl_core.config.base import Section
 from skyrl_core.config.conditions import NOT_IN_FINE_TUNING
@@ -138,6 +138,17 @@ class Check(Section):
     """`entrypoints.check` looks at the `config` alone, also at the `tasks`, or at a `full` start of the actors."""
     sample: NonNegativeInt = 8
     """Before a run on a sandbox other than bubblewrap, this many tasks of each split are tried."""
+    gpu_memory_gb: PositiveFloat | None = None
+    """`check` and `launch` [predict memory](scaling.md#memory) for GPUs of this many GiB, such as 80 for an H100.
+
+    Null takes the cluster profile's. A run itself asks its GPUs.
+    """
+    host_memory_gb: PositiveFloat | None = None
+    """`check` and `launch` warn if a node needs more than this many GiB. Null takes the cluster profile's."""
+    cluster: str | None = None
+    """`check` takes the sizes of memory from this [cluster profile](scaling.md#profiles), as `launch` does."""
+    memory: Literal["refuse", "warn"] = "refuse"
+    """A job that is predicted not to fit on its GPUs is refused. With `warn`, it starts all the same."""
 
 
 class Config(Section):

@@ -240,13 +240,16 @@ class Trainer(Section):
     """An update trains on this many groups. The number must divide `train_batch_size`, which null stands for."""
     update_epochs_per_batch: Annotated[PositiveInt, NOT_IN_FINE_TUNING] = 1
     """A step makes this many passes over its mini-batches."""
-    micro_train_batch_size_per_gpu: PositiveInt = 1
-    """A forward and backward pass takes as many tokens as this many of its mini-batch's longest episode."""
+    micro_train_batch_size_per_gpu: PositiveInt | None = None
+    """A forward and backward pass takes as many tokens as this many of its mini-batch's longest episode.
+
+    Null means 1 on CPUs. On GPUs, passes are then [filled](scaling.md#micro-batches) to the memory that there is.
+    """
     max_micro_batch_tokens: PositiveInt | None = None
     """A forward and backward pass takes at most this many tokens, unless one episode is longer.
 
-    An episode whose branches together exceed the context window too is [spread](models.md#many-branches). The
-    size of a micro-batch changes memory and speed, and not the gradient.
+    Null means what a GPU has memory for. An episode whose branches together exceed the context window too is
+    [spread](models.md#many-branches). The size of a micro-batch changes memory and speed, and not the gradient.
     """
     micro_forward_batch_size_per_gpu: Annotated[PositiveInt, _NEEDS_PASS_WITHOUT_GRADIENT] = 1
     """A pass without a gradient takes this many episodes: the reference's, and the policy's before several updates."""

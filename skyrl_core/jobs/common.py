@@ -11,8 +11,7 @@ from skyrl_core.config.generic import generic_settings
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
 from skyrl_core.jobs.shell import Ending
-from skyrl_core.placement.layout import is_loopback
-from skyrl_core.placement.roles import Roles
+from skyrl_core.placement.roles import Roles, is_loopback
 from skyrl_core.process import stop_phoning_home
 from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.redaction import keys_file

@@ -116,7 +116,7 @@ class ReplayJob(Job):
         """Takes an earlier step. If it does not give the run's norm, the weights are not the run's from there on."""
         step = batch.record.step
         context.progress.phase = f"taking step {step} again"
-        plans = plan_batch(batch.contents.groups, self.config, context.model, context.layout.roles.ranks)
+        plans = plan_batch(batch.contents.groups, self.config, context.model, context.layout)
         training = fleet.learner.train(plans, _rates(batch), context.folder.spool / "stop")
         metrics = await fleet.deadlines.learner.wait(f"Step {step}", training)
         assert metrics is not None, "nothing asks a replay's ranks to abandon a step"
@@ -142,7 +142,7 @@ class ReplayJob(Job):
         request = self._request
         ranks = fleet.learner.ranks
         context.progress.phase = "measuring each episode's gradient"
-        plans = plan_batch(request.batch.contents.groups, request.config, self._model, len(ranks))
+        plans = plan_batch(request.batch.contents.groups, request.config, self._model, context.layout)
         calls = [
             rank.explain(each, plan, _rates(request.batch), context.folder.spool / "stop", self._top)
             for each, plan in zip(ranks, plans, strict=True)
@@ -182,7 +182,9 @@ class ReplayJob(Job):
 
 
 def _learner_only(config: Config) -> Roles:
-    return Roles(learner=training_roles(config).learner)
+    learner = training_roles(config).learner
+    assert learner
+    return Roles(learner=replace(learner, gradient_copies=2))
 
 
 def _rates(batch: KeptBatch) -> LearningRates:

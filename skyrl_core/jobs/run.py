@@ -102,7 +102,8 @@ class TrainingJob(Job):
 
     def set_up(self, context: RunContext) -> None:
         """Announces the run, and builds its loop."""
-        _announce(context, self._inputs)
+        checkpoint = self._start.checkpoint
+        _announce(context, self._inputs, step=checkpoint.state.step if checkpoint else 0)
         self._publisher = Publisher(self.config, context.folder.path)
         make_loop = partial(new_loop, context, self._inputs, self._publisher)
         self._loop = RestartingLoop(self.config, make_loop, context.folder, self._start)
@@ -180,7 +181,7 @@ def _load_selection(config: Config, left_out: LeftOut) -> tuple[Selection, list[
     return selection, val
 
 
-def _announce(context: RunContext, inputs: TrainingInputs) -> None:
+def _announce(context: RunContext, inputs: TrainingInputs, step: int) -> None:
     """Logs what is about to run, and warns of idle settings and of what will cost memory or disk."""
     config = context.config
     layout = context.layout
@@ -198,6 +199,6 @@ def _announce(context: RunContext, inputs: TrainingInputs) -> None:
         logger.warning("The learner will hold a micro-batch's whole logits, which takes much more memory")
     if config.trainer.use_sample_packing and not packs(config, inputs.model):
         logger.warning("Packing would change this architecture's results, so sequences are padded, and share nothing")
-    if shortage := checkpoint_needs(config, inputs.model).shortage:
+    if shortage := checkpoint_needs(config, inputs.model, len(inputs.train), step).shortage:
         logger.warning(shortage)
     common.warn_of_unread_template_variables(context)

@@ -140,6 +140,10 @@ def _prepare_run_dir(config: Config, needs: JobNeeds, backend: ActorBackend, pro
         backend.nodes([str(marker) for marker in folder.markers])
     progress.log_to(folder.logs)
     logger.info("Run folder: %s", folder.path)
+    for line in layout.memory_lines:
+        logger.info("Predicted memory: %s", line)
+    for line in layout.memory_warnings:
+        logger.warning(line)
     return RunContext(config, needs.model, layout, backend, folder, progress)
 
 

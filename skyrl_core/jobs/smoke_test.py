@@ -41,7 +41,7 @@ _LOGS = "See the logs in the folder above."
 _NETWORK = "Check NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, and that the nodes can reach each other."
 _SANDBOXES = "Check that compute nodes can reach the sandboxes, and that the agent can start there."
 _MEMORY = (
-    "If memory ran out, lower trainer.micro_train_batch_size_per_gpu or trainer.max_micro_batch_tokens, shard "
+    "If memory ran out, lower trainer.max_micro_batch_tokens, set trainer.selective_checkpointing=false, shard "
     "over more GPUs, or set cpu_offload."
 )
 
@@ -141,8 +141,10 @@ class _Stages:
         spool = self._context.folder.spool
         ranks = self._context.layout.roles.ranks
         path = spool / "longest.msgpack"
-        lengths = longest_micro_batch(self._context.config.trainer, self._model.context_window)
-        episodes = [self._random_episode(length, seed) for seed, length in enumerate(lengths)]
+        room = self._context.layout.room
+        lengths = longest_micro_batch(self._context.config.trainer, self._model.context_window, room)
+        vocabulary = range(len(self._model.tokenizer()))
+        episodes = [self._random_episode(vocabulary, length, seed) for seed, length in enumerate(lengths)]
         await asyncio.to_thread(write_group, path, Group(epoch=0, task="longest", episodes=episodes))
         scored = await self._scored(GroupSummary([], oldest_version=0, path=str(path), source=source))
         weight = 1 / sum(lengths) / ranks
@@ -180,9 +182,8 @@ class _Stages:
             (scored,) = await self._fleet.deadlines.learner.wait("The scoring", scoring.scored([group]))
         return Path(str(scored.path))
 
-    def _random_episode(self, length: int, seed: int) -> Episode:
+    def _random_episode(self, vocabulary: range, length: int, seed: int) -> Episode:
         """Makes an episode in which every token but the first is trained, which takes the most memory."""
-        vocabulary = range(len(self._model.tokenizer()))
         top_k = self._sampling.top_k
         rng = random.Random(seed)
         kept: list[KeptSet]

@@ -1,26 +1,27 @@
 """Where a job's roles go on a cluster, or why they cannot fit. Nothing here needs Ray."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from skyrl_core.config.distillation import teachers_of
-from skyrl_core.config.learner_models import Policy, Reference
 from skyrl_core.config.megatron import describe_translation
 from skyrl_core.config.schema import Config
-from skyrl_core.config.trainer import Trainer
 from skyrl_core.errors import UserError
+from skyrl_core.memory.rank import rank_memory
 from skyrl_core.models.source import ModelSource
-from skyrl_core.placement.roles import Roles, training_roles
+from skyrl_core.placement.forecast import GIB, Hardware
+from skyrl_core.placement.memory_check import check_memory
+from skyrl_core.placement.roles import Roles, is_loopback, training_roles
 from skyrl_core.placement.scorers import blocks_left_over, describe_scorers, scorer_settings
+from skyrl_core.placement.setups import rank_setup
+from skyrl_core.placement.shapes import loaded_shapes
+from skyrl_core.scheduling.batch import Room
 
-_GIB = 2**30
-_CPU_KV_CACHE_BYTES = _GIB // 2
+_CPU_KV_CACHE_BYTES = GIB // 2
 # What a process takes before it holds a model, rounded down, so that only hopeless layouts are refused.
-_ENGINE_BYTES = 1.0 * _GIB
-_RANK_BYTES = 0.5 * _GIB
-_WORKER_BYTES = 0.4 * _GIB
-# fp32 weights, gradients and AdamW's two moments.
-_LEARNER_BYTES_PER_PARAMETER = 16
+_ENGINE_BYTES = 1.0 * GIB
+_RANK_BYTES = 0.5 * GIB
+_WORKER_BYTES = 0.4 * GIB
+_MAX_SHARE_BESIDE_RANK = 0.5
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Layout:
     kv_cache_bytes: int | None
     engines_sleep: bool = False
     """Engines and ranks do not fit on their shared GPUs at once, so each side leaves them while the other works."""
+    room: Room | None = None
+    """How large the ranks' passes can be. It is None on CPUs, and where memory cannot be predicted."""
+    memory_lines: tuple[str, ...] = ()
+    """The prediction of memory, in words."""
+    memory_warnings: tuple[str, ...] = ()
 
 
 def smallest_node(roles: Roles) -> int:
@@ -68,9 +74,9 @@ def nodes_needed(roles: Roles, node_size: int) -> int:
     return nodes
 
 
-def is_loopback(address: str) -> bool:
-    """Says whether a URL, or a host with its port, names this machine."""
-    return address.split("://")[-1].startswith(("127.", "localhost", "[::1]"))
+def is_meant_for_one_gpu(config: Config, roles: Roles) -> bool:
+    """Says whether the job is one rank and one engine, and the engine leaves the rank at least half of a GPU."""
+    return roles.can_share_one_gpu and config.generator.gpu_memory_utilization <= _MAX_SHARE_BESIDE_RANK
 
 
 def describe_layout(config: Config, roles: Roles | None = None) -> list[str]:
@@ -92,6 +98,8 @@ def describe_layout(config: Config, roles: Roles | None = None) -> list[str]:
     if engines := roles.engines:
         where = "" if roles.local_engines else ", on running servers"
         lines.append(f"Engines: {engines.count} x {engines.size} GPU(s){where}")
+    if is_meant_for_one_gpu(config, roles) and not roles.colocated:
+        return [*lines, "Total: 1 GPU, shared. On a machine with two, each has its own"]
     return lines + describe_scorers(roles) + _describe_total(roles)
 
 
@@ -102,7 +110,7 @@ def _describe_total(roles: Roles) -> list[str]:
         node_size = max([roles.ranks_per_node, *roles.scorer_blocks])
         return [f"Total: {gpus} GPU(s), shared, on {nodes_needed(roles, node_size)} node(s) of {node_size}"]
     lines = []
-    if roles.ranks == roles.engine_gpus == 1 and not roles.scorer_gpus:
+    if roles.can_share_one_gpu:
         lines.append("On a machine with one GPU, the two share it")
     parts = [roles.ranks, roles.engine_gpus]
     if roles.scorer_gpus:
@@ -146,15 +154,31 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, roles
         cpus_per_node=max(1, cpus),
         kv_cache_bytes=cache,
     )
-    engine_weights = model.parameters * number_bytes / roles.engine_size
-    rank = _rank_memory(config, model, layout)
-    if gpus:
-        _check_gpus(nodes, layout)
-        _check_offloading(nodes, roles, rank)
-        _check_gpu_memory(nodes, layout, rank, engine_weights, config.generator.gpu_memory_utilization)
-    else:
-        _check_memory(nodes, roles, rank, (cache or 0) + engine_weights)
-    return layout
+    if not gpus:
+        engine_weights = model.parameters * number_bytes / roles.engine_size
+        _check_cpu_memory(nodes, roles, _cpu_rank_bytes(config, roles, model), (cache or 0) + engine_weights)
+        return layout
+    _check_gpus(nodes, layout)
+    check = check_memory(config, roles, loaded_shapes(model), _hardware(nodes, shares_gpus))
+    return replace(
+        layout,
+        engines_sleep=check.forecast.engines_sleep,
+        room=check.forecast.room,
+        memory_lines=tuple(check.lines),
+        memory_warnings=tuple(check.warnings),
+    )
+
+
+def _hardware(nodes: Sequence[Node], shares_gpus: bool) -> Hardware:
+    """A job is refused only if it fits on no node, and fills only what every node has."""
+    sizes = [node.gpu_memory_bytes or 0 for node in nodes if node.gpus]
+    return Hardware(
+        gpu_bytes=max(sizes) if all(sizes) else None,
+        smallest_gpu_bytes=min(sizes) or None,
+        host_bytes=max(node.memory_bytes for node in nodes),
+        shares_gpus=shares_gpus,
+        is_running=True,
+    )
 
 
 def _check_sharing(roles: Roles) -> None:
@@ -194,86 +218,24 @@ def _check_gpus(nodes: Sequence[Node], layout: Layout) -> None:
         )
 
 
-@dataclass
-class _RankMemory:
-    """The bytes of one rank's weights and optimiser state."""
-
-    on_device: float = 0
-    offloaded: float = 0
-
-    def add(self, size: float, trainer: Trainer, model: Policy | Reference, ranks: int) -> None:
-        """Counts this rank's shard of a model that takes `size` bytes."""
-        shard = size / trainer.mesh_of(model).shards(ranks)
-        if trainer.offloads(model):
-            self.offloaded += shard
-        else:
-            self.on_device += shard
+def _cpu_rank_bytes(config: Config, roles: Roles, model: ModelSource) -> float:
+    """Counts weights and their state. The formula for activations is that of a GPU's kernels and dtype."""
+    if roles.learner is None:
+        return 0
+    setup = rank_setup(config, roles, loaded_shapes(model, with_layers=False))
+    rank = rank_memory(replace(setup, frozen_bytes=4), tokens=0)
+    return rank.state + rank.offloaded
 
 
-def _rank_memory(config: Config, model: ModelSource, layout: Layout) -> _RankMemory:
-    memory = _RankMemory()
-    learner = layout.roles.learner
-    if learner is None:
-        return memory
-    frozen_bytes = 2 if layout.device == "cuda" else 4
-    size = model.trained_parameters * _LEARNER_BYTES_PER_PARAMETER
-    if learner.has_critic:
-        size += (model.critic or model).parameters * _LEARNER_BYTES_PER_PARAMETER
-    if config.uses_lora:
-        size += model.parameters * frozen_bytes
-    memory.add(size, config.trainer, config.trainer.policy, layout.roles.ranks)
-    if learner.holds_reference:
-        size = (model.reference or model).parameters * frozen_bytes
-        memory.add(size, config.trainer, config.trainer.ref, layout.roles.ranks)
-    for name, teacher in model.teachers.items():
-        memory.add(
-            teacher.parameters * frozen_bytes, config.trainer, teachers_of(config)[name].sharding, layout.roles.ranks
-        )
-    return memory
-
-
-def _check_offloading(nodes: Sequence[Node], roles: Roles, rank: _RankMemory) -> None:
-    offloaded = roles.ranks_per_node * rank.offloaded
-    if offloaded > max(node.memory_bytes for node in nodes):
-        raise UserError(
-            f"The layout does not fit: cpu_offload takes {offloaded / _GIB:.1f} GiB of a node's memory, and no node "
-            "has that much. Shard over more nodes."
-        )
-
-
-def _check_gpu_memory(
-    nodes: Sequence[Node], layout: Layout, rank: _RankMemory, engine_weights: float, engine_share: float
-) -> None:
-    """Counts weights and optimiser state only, so what passes can still run out of memory for activations."""
-    size = max((node.gpu_memory_bytes for node in nodes if node.gpu_memory_bytes), default=None)
-    if size is None:
-        return
-    for_engine = size * engine_share
-    if layout.roles.local_engines and engine_weights > for_engine:
-        raise UserError(
-            f"The layout does not fit: an engine's weights take {engine_weights / _GIB:.1f} GiB of each of its GPUs, "
-            f"and generator.gpu_memory_utilization gives it {for_engine / _GIB:.1f} GiB."
-        )
-    if layout.kv_cache_bytes:
-        for_engine = max(for_engine, engine_weights + layout.kv_cache_bytes)  # vLLM still wants its share to be free
-    for_rank = size - for_engine if layout.shares_gpus else size
-    if rank.on_device > for_rank:
-        raise UserError(
-            f"The layout does not fit: a learner rank needs at least {rank.on_device / _GIB:.1f} GiB, and its GPU has "
-            f"{for_rank / _GIB:.1f} GiB for it. Shard over more GPUs, set cpu_offload, or on shared ones lower "
-            "generator.gpu_memory_utilization."
-        )
-
-
-def _check_memory(nodes: Sequence[Node], roles: Roles, rank: _RankMemory, engine_bytes: float) -> None:
-    needed = roles.ranks * (_RANK_BYTES + rank.on_device + rank.offloaded)
+def _check_cpu_memory(nodes: Sequence[Node], roles: Roles, rank_bytes: float, engine_bytes: float) -> None:
+    needed = roles.ranks * (_RANK_BYTES + rank_bytes)
     needed += roles.engine_gpus * (_ENGINE_BYTES + engine_bytes)
     needed += roles.rollout_workers * _WORKER_BYTES
     available = sum(node.memory_bytes for node in nodes)
     if needed > available:
         raise UserError(
             f"The layout does not fit: without GPUs, {roles.ranks} learner rank(s), {roles.engine_gpus} "
-            f"engine process(es) and {roles.rollout_workers} rollout worker(s) need at least {needed / _GIB:.1f} GiB "
-            f"of memory, and {available / _GIB:.1f} GiB is available. Lower generator.num_inference_engines or "
+            f"engine process(es) and {roles.rollout_workers} rollout worker(s) need at least {needed / GIB:.1f} GiB "
+            f"of memory, and {available / GIB:.1f} GiB is available. Lower generator.num_inference_engines or "
             "trainer.placement."
         )

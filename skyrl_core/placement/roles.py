@@ -22,6 +22,8 @@ class LearnerRole:
     holds_reference: bool = False
     """The reference is a model of its own, and not the policy without its adapter."""
     has_critic: bool = False
+    gradient_copies: int = 1
+    """A replay holds the whole batch's gradient beside that of a part."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,11 @@ class Roles:
         return self.engines is not None and self.engines.colocated
 
     @property
+    def can_share_one_gpu(self) -> bool:
+        """Whether there is just one rank and one engine, which a machine with a single GPU runs together."""
+        return self.ranks == self.engine_gpus == 1 and not self.scorer_gpus
+
+    @property
     def reward_model_gpus(self) -> int:
         """The GPUs that the reward model has to itself."""
         return self.reward_model.gpus if self.reward_model else 0
@@ -141,6 +148,11 @@ class Roles:
     def scorer_gpus(self) -> int:
         """The GPUs that those models have to themselves."""
         return sum(self.scorer_blocks)
+
+
+def is_loopback(address: str) -> bool:
+    """Says whether a URL, or a host with its port, names this machine."""
+    return address.split("://")[-1].startswith(("127.", "localhost", "[::1]"))
 
 
 def training_roles(config: Config) -> Roles:

@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from datetime import timedelta
 
-from skyrl_core.config.base import user_path
 from skyrl_core.config.generic import EPISODE_SECTION, generic_settings
-from skyrl_core.config.plan import Plan as PlanSettings
 from skyrl_core.config.schema import Config
-from skyrl_core.planning.memory import LearnerMemory, engine_bytes_per_number, kv_cache_tokens
+from skyrl_core.placement.forecast import GIB, Forecast
+from skyrl_core.placement.memory_check import describe_forecast
+from skyrl_core.planning.model import PlannedModel, context_window, planned_model
 from skyrl_core.planning.search import MAX_GROUPS_IN_SEARCH, SplitRules, find_better_setup, find_bottleneck
 from skyrl_core.planning.simulation import Prediction, Setup, simulate
-from skyrl_core.planning.workload import Workload, context_window, find_workload
+from skyrl_core.planning.workload import Workload, find_workload
 
 _CONCURRENCY_KEY = f"{EPISODE_SECTION}.n_concurrent_trials"
 _MAX_GROUPS = 128
@@ -42,10 +42,10 @@ class _CacheUse:
 
 def make_plan(config: Config) -> Plan:
     """Simulates the config's run, and variants of it on the same GPUs."""
-    config = _with_model_sizes(config)
+    model = planned_model(config)
     workload = find_workload(config)
-    setup = _setup(config, workload)
-    rules = _split_rules(config)
+    setup = _setup(config, workload, model)
+    rules = _split_rules(config, model)
     prediction = simulate(setup.shrunk(_MAX_GROUPS), workload)
     bottleneck = find_bottleneck(setup, workload)
 
@@ -60,45 +60,32 @@ def make_plan(config: Config) -> Plan:
 
     running_episodes = setup.slots * (1 - prediction.slots_idle)
     cache = _CacheUse(
-        capacity=kv_cache_tokens(config),
+        capacity=model.kv_cache_tokens,
         needed=running_episodes / setup.engines * workload.mean_cached_tokens,
         context_window=context_window(config),
     )
+    memory = model.forecast(config.learner_ranks)
     sections = {
         "Prediction": _describe(prediction, setup),
-        "Memory": _memory(setup, cache, rules.learner_memory, config.plan.kv_bytes_per_token),
-        "Warnings": _warnings(setup, prediction, cache, rules.learner_memory),
+        "Memory": [*describe_forecast(memory, model.shapes), _describe_cache(cache, model.kv_bytes_per_token)],
+        "Warnings": _warnings(setup, prediction, cache, memory),
         f"Bottleneck: {bottleneck.name}": [
             f"Twice the {resource}: {gain - 1:+z.0%} steps an hour" for resource, gain in bottleneck.gains.items()
         ],
         "Proposal, on the same GPUs": proposal_lines,
-        "Assumptions": _assumptions(config.plan, setup, workload),
+        "Assumptions": _assumptions(model, setup, workload),
     }
     text = "\n".join(_section(title, lines) for title, lines in sections.items() if lines)
     return Plan(prediction=prediction, bottleneck=bottleneck.name, proposal=proposal, proposed=proposed, text=text)
 
 
-def _with_model_sizes(config: Config) -> Config:
-    """Fills in the sizes under `plan` that the user has not stated, if the model is a folder on this machine."""
-    path = config.trainer.policy.model.path
-    if not path or not user_path(path).is_dir():
-        return config
-    from skyrl_core.models.source import find_model
-
-    model = find_model(config)
-    kv_bytes_per_token = model.cached_numbers_per_token * engine_bytes_per_number(config.generator.model_dtype)
-    sizes = {"parameters": model.parameters, "kv_bytes_per_token": kv_bytes_per_token}
-    unstated = {name: size for name, size in sizes.items() if f"plan.{name}" not in config._written_keys}
-    return config.model_copy(update={"plan": config.plan.model_copy(update=unstated)})
-
-
-def _setup(config: Config, workload: Workload) -> Setup:
+def _setup(config: Config, workload: Workload, model: PlannedModel) -> Setup:
     trainer = config.trainer
     generator = config.generator
     settings = generic_settings(config)
     # Long enough for the head start that staleness allows not to count, unless the run is shorter.
     steps = min(trainer.max_steps or math.inf, 40 + 2 * min(config.max_staleness, 30))
-    episodes_in_cache = kv_cache_tokens(config) / workload.mean_cached_tokens
+    episodes_in_cache = model.kv_cache_tokens / workload.mean_cached_tokens
     return Setup(
         ranks=config.learner_ranks,
         engines=generator.num_inference_engines,
@@ -114,13 +101,19 @@ def _setup(config: Config, workload: Workload) -> Setup:
     )
 
 
-def _split_rules(config: Config) -> SplitRules:
+def _split_rules(config: Config, model: PlannedModel) -> SplitRules:
     placement = config.trainer.placement
+
+    def suits_learner(ranks: int) -> bool:
+        if not config.trainer.policy_mesh.fits(ranks):
+            return False
+        return ranks >= config.learner_ranks or not model.forecast(ranks).excess
+
     return SplitRules(
         movable=config.generator.run_engines_locally and not placement.colocate_all,
         gpus_per_node=placement.policy_num_gpus_per_node,
         gpus_per_engine=config.generator.engine_size,
-        learner_memory=LearnerMemory.from_config(config),
+        suits_learner=suits_learner,
     )
 
 
@@ -156,18 +149,15 @@ def _describe(prediction: Prediction, setup: Setup) -> list[str]:
     ]
 
 
-def _memory(setup: Setup, cache: _CacheUse, learner: LearnerMemory, kv_bytes_per_token: float) -> list[str]:
-    gb_per_token = kv_bytes_per_token / 1e9
-    where = "in host memory" if learner.cpu_offload else "on its GPU"
-    return [
-        f"An engine's KV cache holds {cache.capacity:,.0f} tokens ({cache.capacity * gb_per_token:.1f} GB), and its "
-        f"episodes take {cache.needed:,.0f} ({cache.needed * gb_per_token:.1f} GB)",
-        f"A learner rank holds {learner.gb_per_rank(int(setup.ranks)):.1f} GB of weights, gradients and optimiser "
-        f"state {where}, before activations",
-    ]
+def _describe_cache(cache: _CacheUse, kv_bytes_per_token: float) -> str:
+    per_token = kv_bytes_per_token / GIB
+    return (
+        f"An engine's KV cache holds {cache.capacity:,.0f} tokens ({cache.capacity * per_token:.1f} GiB), and its "
+        f"episodes take {cache.needed:,.0f} ({cache.needed * per_token:.1f} GiB)"
+    )
 
 
-def _warnings(setup: Setup, prediction: Prediction, cache: _CacheUse, learner: LearnerMemory) -> list[str]:
+def _warnings(setup: Setup, prediction: Prediction, cache: _CacheUse, memory: Forecast) -> list[str]:
     lines = []
     if prediction.timed_out > _MANY_TIMEOUTS:
         lines.append(
@@ -178,19 +168,21 @@ def _warnings(setup: Setup, prediction: Prediction, cache: _CacheUse, learner: L
         lines.append("The KV cache cannot hold one context window, so vLLM will not start")
     elif cache.needed > cache.capacity:
         lines.append("The episodes do not fit the KV cache, so turns will be prefilled again, which is not simulated")
-    if not learner.fits(int(setup.ranks)):
-        lines.append("The learner's state leaves little room for activations: shard over more GPUs, or set cpu_offload")
+    if memory.excess:
+        lines.append("The run is predicted not to fit in memory. `check` with check.gpu_memory_gb says what would")
     return lines
 
 
-def _assumptions(plan: PlanSettings, setup: Setup, workload: Workload) -> list[str]:
+def _assumptions(model: PlannedModel, setup: Setup, workload: Workload) -> list[str]:
+    plan = model.config.plan
     lines = [
         workload.source,
         f"A rank trains {workload.learner_tokens_per_sec:,.0f} tokens a second, however many there are; a sync takes "
         f"{workload.sync_sec:.3g} s, and start-up {workload.startup_sec:.0f} s",
         f"Engines share the load evenly, halve a request's speed at {plan.half_speed_requests:g} more requests, and "
         f"run at most {setup.requests_per_engine:.0f} at once",
-        f"The model has {plan.parameters / 1e9:.3g}B parameters, and a GPU {plan.gpu_memory_gb:g} GB",
+        f"The model is {model.name}, with {model.shapes.policy.parameters / 1e9:.3g}B parameters, and a GPU has "
+        f"{model.gpu_memory_gb:g} GiB",
         "Learner, engines and sandboxes do not slow each other, and the sandbox provider grants every slot",
         f"{setup.steps} steps are simulated, without evaluations, checkpoints, group deadlines or refill",
     ]

@@ -1,9 +1,9 @@
 """Simulates variants of a set-up, to find its bottleneck and a better way to use the same GPUs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from skyrl_core.planning.memory import LearnerMemory
 from skyrl_core.planning.simulation import Prediction, Setup, simulate
 from skyrl_core.planning.workload import Workload
 
@@ -33,7 +33,8 @@ class SplitRules:
     """Whether GPUs can change sides at all. They cannot with remote or colocated engines."""
     gpus_per_node: int
     gpus_per_engine: int
-    learner_memory: LearnerMemory
+    suits_learner: Callable[[int], bool]
+    """Whether this many ranks form the learner's mesh, and have the memory for it."""
 
 
 def find_bottleneck(setup: Setup, workload: Workload) -> Bottleneck:
@@ -108,10 +109,6 @@ def _other_splits(setup: Setup, gpus: int, rules: SplitRules) -> list[Setup]:
     options = []
     for ranks in {(nodes - change) * rules.gpus_per_node, (nodes + change) * rules.gpus_per_node}:
         engines = (gpus - ranks) // rules.gpus_per_engine
-        if ranks <= 0 or engines <= 0:
-            continue
-        if not rules.learner_memory.shards(ranks):
-            continue
-        if ranks > setup.ranks or rules.learner_memory.fits(ranks):
+        if ranks > 0 and engines > 0 and rules.suits_learner(ranks):
             options.append(replace(setup, ranks=ranks, engines=engines))
     return options

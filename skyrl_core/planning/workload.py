@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from skyrl_core.config.base import user_path
-from skyrl_core.config.generic import generic_settings
 from skyrl_core.config.plan import Plan as PlanSettings
 from skyrl_core.config.schema import Config
 from skyrl_core.errors import UserError
+from skyrl_core.planning.model import context_window, planned_model
 from skyrl_core.storage.reader import Record, RunReader
 from skyrl_core.storage.run_files import GROUPS_FILE, METRICS_FILE
 
@@ -59,11 +59,6 @@ class Workload:
         return max(mean_tokens / 2, 1)
 
 
-def context_window(config: Config) -> int:
-    """Returns the most tokens that an episode can have, as far as the config tells without the model."""
-    return config.generator.engine_init_kwargs.max_model_len or generic_settings(config).max_input_tokens
-
-
 def slowdown(requests: float, half_speed_requests: float) -> float:
     """Returns how many times longer a request takes on an engine that runs `requests` of them than on an idle one.
 
@@ -83,15 +78,18 @@ def find_workload(config: Config) -> Workload:
             raise UserError(f"plan.from_run: {folder} cannot be read as a run: {error}") from None
     if plan.episode_sec is None:
         raise UserError("Give plan.from_run=FOLDER, or a typical episode's time as plan.episode_sec=SECONDS")
+    tokens = plan.episode_tokens or context_window(config) // 2
+    operations = planned_model(config).operations_per_token(tokens)
     return _stated(
         plan,
         median_sec=plan.episode_sec,
-        tokens=plan.episode_tokens or context_window(config) // 2,
+        tokens=tokens,
+        speed=plan.learner_tokens_per_sec or plan.learner_mfu * plan.gpu_tflops * 1e12 / operations,
         group_size=config.generator.n_samples_per_prompt,
     )
 
 
-def _stated(plan: PlanSettings, median_sec: float, tokens: int, group_size: int) -> Workload:
+def _stated(plan: PlanSettings, median_sec: float, tokens: int, speed: float, group_size: int) -> Workload:
     rng = random.Random(0)
     share = plan.generating_share
 
@@ -99,7 +97,6 @@ def _stated(plan: PlanSettings, median_sec: float, tokens: int, group_size: int)
         seconds = rng.lognormvariate(math.log(median_sec), plan.episode_spread)
         return EpisodeCost(generating_sec=seconds * share, acting_sec=seconds * (1 - share), other_sec=0, tokens=tokens)
 
-    speed = plan.learner_tokens_per_sec or plan.learner_mfu * plan.gpu_tflops * 1e12 / (6 * plan.parameters)
     source = (
         f"Episodes take a median of {median_sec:g} s on an idle engine (log-normal, spread {plan.episode_spread:g}), "
         f"{share:.0%} of it generating, and have {tokens} tokens"

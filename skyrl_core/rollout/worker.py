@@ -28,7 +28,7 @@ from skyrl_core.rollout.rewarding import Rewarder
 from skyrl_core.rollout.transcribing import Transcriber
 from skyrl_core.rollout.treatment import cap_zeroed_rewards, mask_broken_agent, mask_broken_grading
 from skyrl_core.storage.spool import write_group
-from skyrl_core.trajectory import Group, GroupSummary, Task
+from skyrl_core.trajectory import Group, GroupSummary, Task, common_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -139,6 +139,7 @@ class RolloutWorker:
             newest_version=max(versions, default=None),
             path=str(request.spool_file) if request.spool_file else None,
             name=request.name,
+            common_tokens=common_tokens(episodes),
         )
 
     async def _play_episodes(self, request: GroupRequest, members: list[RunningEpisode]) -> None:

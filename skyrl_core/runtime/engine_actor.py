@@ -10,6 +10,7 @@ from skyrl_core.inference.remote import RemoteEngine
 from skyrl_core.models.engine_config import config_changes
 from skyrl_core.models.source import ModelSource
 from skyrl_core.placement.layout import Layout
+from skyrl_core.placement.setups import ADAPTERS_AT_ONCE
 from skyrl_core.runtime.backend import ActorProcess
 from skyrl_core.runtime.clients import ActorClient, remote
 from skyrl_core.trajectory import Reply, Sampling
@@ -17,8 +18,6 @@ from skyrl_core.weight_sync.abort import AbortSignal
 from skyrl_core.weight_sync.placement import Placement, SentTensor
 
 _VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-# Long replies keep older versions alive. Requests for one more wait until one of those ends.
-_ADAPTERS_AT_ONCE = 4
 _PASSED_TO_VLLM = {
     "gpu_memory_utilization",
     "max_num_seqs",
@@ -156,7 +155,7 @@ def engine_settings(config: Config, model: ModelSource, layout: Layout) -> Engin
     arguments: dict[str, Any] = {}
     if rank := config.trainer.policy.model.lora.rank:
         max_rank = next(size for size in _VLLM_LORA_RANKS if size >= rank)
-        arguments |= {"enable_lora": True, "max_lora_rank": max_rank, "max_loras": _ADAPTERS_AT_ONCE}
+        arguments |= {"enable_lora": True, "max_lora_rank": max_rank, "max_loras": ADAPTERS_AT_ONCE}
         arguments["lora_target_modules"] = list(model.lora_targets)  # or vLLM would prepare the experts too
     arguments |= generator.model_dump(include=_PASSED_TO_VLLM)
     arguments |= generator.engine_init_kwargs.model_extra or {}

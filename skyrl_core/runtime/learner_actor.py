@@ -122,7 +122,7 @@ class RankActor:
     def _learner_settings(self) -> "LearnerSettings":
         from skyrl_core.runtime.learner_settings import learner_settings
 
-        return learner_settings(self._config, self._model, self._layout.device)
+        return learner_settings(self._config, self._model, self._layout.device, self._layout.room)
 
     def _new_learner(self) -> "Learner":
         from skyrl_core.learner.learner import Learner

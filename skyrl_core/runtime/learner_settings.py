@@ -19,14 +19,14 @@ from skyrl_core.learner.optimizers import OptimizerSettings
 from skyrl_core.learner.packing import Form
 from skyrl_core.learner.sharding import ModelSettings
 from skyrl_core.models.source import ModelSource, has_plain_head, packs, shares_prefixes
-from skyrl_core.scheduling.batch import longest_micro_batch
+from skyrl_core.scheduling.batch import Room, pass_limits
 
 _CROSS_ENTROPY = LossSettings(name="cross_entropy", importance_cap=None)
 
 
-def learner_settings(config: Config, model: ModelSource, device: str) -> LearnerSettings:
+def learner_settings(config: Config, model: ModelSource, device: str, room: Room | None = None) -> LearnerSettings:
     """Returns the settings of a learner rank, for reinforcement learning or, with `sft.enabled`, for fine-tuning."""
-    supervised = supervised_settings(config, model, device)
+    supervised = supervised_settings(config, model, device, room)
     if config.sft.enabled:
         return supervised
     trainer = config.trainer
@@ -48,11 +48,11 @@ def learner_settings(config: Config, model: ModelSource, device: str) -> Learner
     )
 
 
-def supervised_settings(config: Config, model: ModelSource, device: str) -> LearnerSettings:
+def supervised_settings(config: Config, model: ModelSource, device: str, room: Room | None = None) -> LearnerSettings:
     """The policy alone, with one update a batch on the cross-entropy. Of `trainer.algorithm`, only `z_clip` acts."""
     trainer = config.trainer
     policy = trainer.policy
-    max_tokens = sum(longest_micro_batch(trainer, model.context_window))
+    limits = pass_limits(trainer, model.context_window, room)
     return LearnerSettings(
         policy=_model_settings(model, trainer, policy),
         device=device,
@@ -61,13 +61,13 @@ def supervised_settings(config: Config, model: ModelSource, device: str) -> Lear
         loss=_CROSS_ENTROPY,
         optimizer=optimizer_settings(policy.optimizer_config, _z_clip(trainer.algorithm)),
         gradient_checkpointing=trainer.gradient_checkpointing,
-        selective_checkpointing=trainer.selective_checkpointing is True,
+        selective_checkpointing=trainer.selective_checkpointing is True or bool(room and room.is_selective),
         compile_layers=device == "cuda" if trainer.compile_layers == "auto" else trainer.compile_layers,
         attention_kernel=trainer.attention_kernel,
         timeout_sec=trainer.timeouts.collective_sec,
         forward_batch_size=trainer.micro_forward_batch_size_per_gpu,
-        max_tokens=max_tokens,
-        max_forward_tokens=max(max_tokens, trainer.micro_forward_batch_size_per_gpu * model.context_window),
+        max_tokens=limits.tokens,
+        max_forward_tokens=limits.forward_tokens,
         lora=_lora_settings(trainer, model) if config.uses_lora else None,
     )
 

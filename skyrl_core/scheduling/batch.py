@@ -19,6 +19,8 @@ from skyrl_core.trajectory import EpisodeSummary, GroupSummary, TeacherTerm
 TeacherTerms = Mapping[str, TeacherTerm]
 """The term of each source that has a teacher, by the source's name."""
 NO_TEACHERS: TeacherTerms = MappingProxyType({})
+# The learner's tree compares this many tokens at a time, so it may leave the end of a common prefix unshared.
+_UNSHARED_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,27 @@ class PlannedEpisode:
     entropy_weight: float
     branches: int = 1
     teacher: TeacherTerm | None = None
+    shared_tokens: int = 0
+    """Each branch begins with this many tokens that its whole group has, and that a micro-batch holds only once."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """The passes for which a rank's GPU is predicted to have memory."""
+
+    tokens: int
+    forward_tokens: int
+    """The tokens of a pass without a gradient."""
+    is_selective: bool = False
+    """There is also room for selective checkpointing."""
+    counts_prefixes_once: bool = False
+
+
+class PassLimits(NamedTuple):
+    """The most tokens in a pass with a gradient, and in one without."""
+
+    tokens: int
+    forward_tokens: int
 
 
 @dataclass(frozen=True)
@@ -60,6 +83,7 @@ def plan_step(
     *,
     padded: bool = False,
     teachers: TeacherTerms = NO_TEACHERS,
+    room: Room | None = None,
 ) -> list[list[RankPlan]]:
     """Returns each rank's mini-batches. A mini-batch is whole groups, oldest first, and has its own denominators."""
     algorithm = trainer.algorithm
@@ -71,12 +95,21 @@ def plan_step(
         if not every_episode_counts:
             # One always runs: AdamW's momentum moves the weights on a zero gradient too.
             episodes = [episode for episode in episodes if episode.advantage or episode.teacher] or episodes[:1]
-        mini_batches.append(plan_update(episodes, trainer, ranks, window, padded=padded))
+        if room and room.counts_prefixes_once and not padded:
+            shared = {group.path: max(group.common_tokens - _UNSHARED_TOKENS, 0) for group in members}
+            episodes = [replace(episode, shared_tokens=shared[episode.path]) for episode in episodes]
+        mini_batches.append(plan_update(episodes, trainer, ranks, window, padded=padded, room=room))
     return [list(plans) for plans in zip(*mini_batches, strict=True)]
 
 
 def plan_update(
-    episodes: Sequence[PlannedEpisode], trainer: Trainer, ranks: int, window: int, *, padded: bool
+    episodes: Sequence[PlannedEpisode],
+    trainer: Trainer,
+    ranks: int,
+    window: int,
+    *,
+    padded: bool,
+    room: Room | None = None,
 ) -> list[RankPlan]:
     """Returns each rank's micro-batches of one update. The ranks of a sequence-parallel group get the same."""
     # An episode of many branches can be longer than any window. The learner spreads its micro-batch over passes.
@@ -84,7 +117,7 @@ def plan_update(
     if padded:
         episodes = [replace(episode, length=episode.branches * longest) for episode in episodes]
     sp_size = trainer.policy_mesh.ranks_per_row
-    plans = balance_micro_batches(episodes, ranks // sp_size, _token_budget(trainer, longest))
+    plans = balance_micro_batches(episodes, ranks // sp_size, _token_budget(trainer, longest, room))
     return [plan for plan in plans for _ in range(sp_size)]
 
 
@@ -99,15 +132,32 @@ def scheduled_rates(trainer: Trainer, step: int, total_steps: int, policy_scale:
     )
 
 
-def _token_budget(trainer: Trainer, longest: int) -> int:
-    """Returns the most tokens in a micro-batch, which is always enough for the longest episode."""
-    tokens = trainer.micro_train_batch_size_per_gpu * longest
-    return max(min(tokens, trainer.max_micro_batch_tokens or tokens), longest)
+def _token_budget(trainer: Trainer, longest: int, room: Room | None) -> int:
+    """Returns the most tokens in a micro-batch, which is always enough for the longest episode.
+
+    Memory fills in for either of the two limits that the config leaves open.
+    """
+    rows = trainer.micro_train_batch_size_per_gpu
+    limits = [trainer.max_micro_batch_tokens] if trainer.max_micro_batch_tokens else []
+    if rows or not room:
+        limits.append((rows or 1) * longest)
+    if room and len(limits) < 2:
+        limits.append(room.tokens)
+    return max(min(limits), longest)
 
 
-def longest_micro_batch(trainer: Trainer, window: int) -> list[int]:
+def pass_limits(trainer: Trainer, window: int, room: Room | None = None) -> PassLimits:
+    """Returns the sizes beyond which the learner spreads a micro-batch over several passes."""
+    tokens = sum(longest_micro_batch(trainer, window, room))
+    forward_tokens = trainer.micro_forward_batch_size_per_gpu * window
+    if room:
+        forward_tokens = min(forward_tokens, room.forward_tokens)
+    return PassLimits(tokens, max(tokens, forward_tokens))
+
+
+def longest_micro_batch(trainer: Trainer, window: int, room: Room | None = None) -> list[int]:
     """Returns the lengths of the episodes in the micro-batch that would take the most memory."""
-    full_windows, rest = divmod(_token_budget(trainer, window), window)
+    full_windows, rest = divmod(_token_budget(trainer, window, room), window)
     lengths = [window] * full_windows
     if rest > 1:  # an episode has at least a prompt and a sampled token
         lengths.append(rest)
@@ -207,7 +257,7 @@ def balance_micro_batches(episodes: Sequence[PlannedEpisode], ranks: int, budget
     count = math.ceil(len(_pack_bins(episodes, budget)) / ranks) * ranks
     min_capacity = bisect_left(range(budget), True, key=lambda capacity: len(_pack_bins(episodes, capacity)) <= count)
     batches = _pack_bins(episodes, min_capacity)
-    batches.sort(key=lambda batch: -sum(episode.length for episode in batch))
+    batches.sort(key=lambda batch: -sum(map(_added_tokens, [None, *batch], batch)))
     batches += [[] for _ in range(count - len(batches))]
     return [batches[rank::ranks] for rank in range(ranks)]
 
@@ -215,11 +265,19 @@ def balance_micro_batches(episodes: Sequence[PlannedEpisode], ranks: int, budget
 def _pack_bins(episodes: Sequence[PlannedEpisode], capacity: int) -> list[list[PlannedEpisode]]:
     """Packs the episodes in order (next fit) into bins of `capacity` tokens. A longer one has a bin to itself."""
     batches: list[list[PlannedEpisode]] = []
-    room = -1
+    free = -1
     for episode in episodes:
-        if episode.length > room:
+        tokens = _added_tokens(batches[-1][-1] if batches else None, episode)
+        if tokens > free:
             batches.append([])
-            room = capacity
+            free = capacity
+            tokens = _added_tokens(None, episode)
         batches[-1].append(episode)
-        room -= episode.length
+        free -= tokens
     return batches
+
+
+def _added_tokens(previous: PlannedEpisode | None, episode: PlannedEpisode) -> int:
+    """Returns by how much an episode lengthens a row that ends with `previous`."""
+    follows_sibling = previous is not None and previous.path == episode.path
+    return episode.length - episode.shared_tokens * (episode.branches - (not follows_sibling))

@@ -191,7 +191,10 @@ class Backend:
             PlannedEpisode("", index, len(datum.tokens), advantage=0, token_weight=0, kl_weight=0, entropy_weight=0)
             for index, datum in enumerate(datums)
         ]
-        plans = plan_update(episodes, self._trainer, self._fleet.layout.roles.ranks, self._window, padded=self._padded)
+        layout = self._fleet.layout
+        plans = plan_update(
+            episodes, self._trainer, layout.roles.ranks, self._window, padded=self._padded, room=layout.room
+        )
         shares = [[[datums[episode.index] for episode in batch] for batch in plan] for plan in plans]
         answers = await self._ask(SharedLearner.run, [(key, share, loss, backward) for share in shares], {})
         by_index: dict[int, NDArray] = {}

@@ -1,6 +1,8 @@
-"""Estimates the disk and the memory that a run's checkpoints take."""
+"""Estimates the disk and the memory that a run's checkpoints and exports take."""
 
 import shutil
+from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 from skyrl_core.config.base import user_path
@@ -15,17 +17,53 @@ _BYTES_PER_WAITING_TOKEN = 43
 
 
 class CheckpointNeeds(NamedTuple):
-    """What checkpoints take, in words, and a warning if the disk has less."""
+    """What checkpoints and exports take, in words, and a warning if the disk has less."""
 
     description: str
     shortage: str | None
 
 
-def checkpoint_needs(config: Config, model: ModelSource) -> CheckpointNeeds:
-    """Estimates what a training run's checkpoints take, and compares that with the free disk."""
+def checkpoint_needs(config: Config, model: ModelSource, tasks: int, step: int = 0) -> CheckpointNeeds:
+    """Estimates what a run of this many tasks still writes after `step`, and compares that with the free disk."""
+    trainer = config.trainer
+    checkpoints, checkpoints_gb = _checkpoints(config, model)
+    exports, exports_gb = _exports(config, model, tasks, step)
+    needed: dict[int, float] = defaultdict(float)
+    shortage = None
+    for folder, size in ((trainer.ckpt_path, checkpoints_gb), (trainer.export_path, exports_gb)):
+        root = user_path(folder or config.experiments_dir)
+        existing = _nearest_existing(root)
+        disk = existing.stat().st_dev
+        needed[disk] += size
+        if (free := shutil.disk_usage(existing).free / 1e9) < needed[disk]:
+            shortage = f"Checkpoints and exports need {needed[disk]:.1f} GB, and {root} has {free:.1f} GB free"
+    return CheckpointNeeds(f"{checkpoints}\n{exports}", shortage)
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def _exports(config: Config, model: ModelSource, tasks: int, step: int) -> tuple[str, float]:
+    """Describes the exports, all of which stay, and returns their GB."""
+    trainer = config.trainer
+    steps = tasks * trainer.epochs // trainer.train_batch_size
+    steps = min(steps, trainer.max_steps or steps)
+    count = 1 + trainer.keep_best_export
+    if (interval := trainer.hf_save_interval) > 0:
+        count += max((steps - 1) // interval - step // interval, 0)
+    if config.uses_lora and trainer.policy.model.lora.export == "adapter":
+        size = model.adapter_parameters * 4 / 1e9
+    else:
+        size = model.parameters * (4 if trainer.export_dtype == "float32" else 2) / 1e9
+    return f"Exports: {size:.1f} GB each, {count * size:.1f} GB of disk for {count}", count * size
+
+
+def _checkpoints(config: Config, model: ModelSource) -> tuple[str, float]:
+    """Describes the checkpoints, and returns the GB of those that are on the disk at once."""
     trainer = config.trainer
     if trainer.ckpt_interval <= 0:
-        return CheckpointNeeds("Checkpoints: none, because trainer.ckpt_interval is not above 0", None)
+        return "Checkpoints: none, because trainer.ckpt_interval is not above 0", 0
     roles = training_roles(config)
     parameters = model.trained_parameters
     if roles.learner and roles.learner.has_critic:
@@ -42,7 +80,4 @@ def checkpoint_needs(config: Config, model: ModelSource) -> CheckpointNeeds:
         text += f"; waiting groups add up to {waiting:.1f} GB to each, if every episode fills its window"
     if trainer.kept_batches.last or trainer.kept_batches.spikes:
         text += f"; batches that are kept for a replay take at most {trainer.kept_batches.max_gb:g} GB"
-    root = user_path(trainer.ckpt_path or config.experiments_dir)
-    free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free / 1e9
-    shortage = f"Checkpoints need {disk:.1f} GB, and {root} has {free:.1f} GB free" if free < disk else None
-    return CheckpointNeeds(text, shortage)
+    return text, disk

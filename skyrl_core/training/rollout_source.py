@@ -116,7 +116,7 @@ class RolloutSource:
         began = time.monotonic()
         self._finished_before_training = self._rollouts.finished_groups
         context = self._context
-        mini_batches = plan_batch(batch.groups, context.config, context.model, context.layout.roles.ranks)
+        mini_batches = plan_batch(batch.groups, context.config, context.model, context.layout)
         return StepPlan(mini_batches, self._learning_rates(batch), began, batch.groups)
 
     def measure(self, batch: Batch, plan: StepPlan, learner_metrics: dict[str, float]) -> dict[str, float]:

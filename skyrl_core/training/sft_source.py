@@ -147,4 +147,4 @@ class SftSource:
         episodes = [self._examples.episode(example) for example in examples]
         await asyncio.to_thread(write_group, path, Group(epoch=0, task="", episodes=episodes))
         group = GroupSummary([episode.summary() for episode in episodes], oldest_version=None, path=str(path))
-        return _Update(plan_batch([group], context.config, context.model, context.layout.roles.ranks), group)
+        return _Update(plan_batch([group], context.config, context.model, context.layout), group)

@@ -108,7 +108,7 @@ def test_a_mistake_on_the_command_line_is_not_blamed_on_the_file(load):
 
 
 @pytest.mark.parametrize(
-    ("name", "total"), [("56gpu", "8 + 48 = 56 GPUs, on 14"), ("8gpu", "4 + 4 = 8 GPUs"), ("1gpu", "1 + 1 = 2 GPUs")]
+    ("name", "total"), [("56gpu", "8 + 48 = 56 GPUs, on 14"), ("8gpu", "4 + 4 = 8 GPUs"), ("1gpu", "1 GPU, shared")]
 )
 def test_the_shipped_recipes_pass_the_check(capsys, name, total):
     assert check([f"+recipe=terminal_bench_{name}"]) == 0
@@ -117,9 +117,9 @@ def test_the_shipped_recipes_pass_the_check(capsys, name, total):
 
 @needs_recipes
 def test_the_shipped_recipe_has_the_reference_values():
-    """It differs only in what would publish a user's work."""
+    """It differs only in what would publish a user's work, and in filling its micro-batches."""
     private = ["trainer.hf_hub_private=true", "terminal_bench_config.trace_upload.repo_org=null"]
-    reference = load_config([f"rl_config={REFERENCE}", *private])
+    reference = load_config([f"rl_config={REFERENCE}", *private, "trainer.micro_train_batch_size_per_gpu=null"])
     assert leaves(load_config(["+recipe=terminal_bench_56gpu"])) == leaves(reference)
 
 

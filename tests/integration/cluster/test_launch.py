@@ -83,7 +83,11 @@ def test_the_script_passes_shellcheck(dry_run, cluster, name):
         ),
         ("+recipe=terminal_bench_8gpu --num_nodes 1", 1, 8),
         ("+recipe=terminal_bench_8gpu", 2, 4),
-        ("--cluster gh200_offline", 1, 2),
+        ("+recipe=terminal_bench_1gpu", 1, 1),
+        ("+recipe=terminal_bench_1gpu --cluster gh200_offline", 1, 1),
+        ("+recipe=terminal_bench_1gpu --num_nodes 2", 2, 1),
+        ("+recipe=terminal_bench_1gpu generator.gpu_memory_utilization=0.9 --num_nodes 1", 1, 2),
+        ("--cluster gh200_offline generator.gpu_memory_utilization=0.8", 1, 2),
         ("cluster.gpus_per_node=1 --num_nodes 1", 1, 1),
     ],
 )
@@ -200,7 +204,7 @@ def test_a_job_asks_for_whole_nodes_or_for_the_share_of_its_gpus(dry_run, tmp_pa
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    folder = dry_run("cluster.gpus_per_node=8", *arguments.split())
+    folder = dry_run("cluster.gpus_per_node=8", "generator.gpu_memory_utilization=0.8", *arguments.split())
     slurm.submit(read_job(folder), {})
     assert {text for text in directives(folder) if text.startswith(("--cpus", "--mem", "--excl"))} == set(asked.split())
 
@@ -268,7 +272,7 @@ def test_a_sweep_is_a_job_for_each_run_and_one_name_for_status(tmp_path, monkeyp
     monkeypatch.setattr(slurm, "queued", lambda folder: {"7": "PENDING"} if folder in in_queue else {})
     monkeypatch.setattr(slurm, "submit", submit)
     monkeypatch.setattr("entrypoints.launch._prepare", lambda job, config: True)
-    sweep = ["-m", "--job_name", "grid", "generator.num_inference_engines=1,3"]
+    sweep = ["-m", "--job_name", "grid", "generator.num_inference_engines=1,3", "generator.gpu_memory_utilization=0.8"]
     assert main([*sweep, "cluster.gpus_per_node=2", "--num_nodes", "1"]) == 2 and not in_queue  # the second needs two
     sweep.append("cluster.gpus_per_node=4")
     assert main([*sweep, "trainer.seed=1,2"]) == 0

@@ -113,7 +113,7 @@ def test_a_teacher_on_the_ranks_needs_their_memory():
     policy = ModelSource("", 10**6, 1024, 64, [0], "")
     model = replace(policy, teachers={"default": replace(policy, parameters=10 * 2**30)})
     nodes = [Node(8, 2, 2**36, gpu_memory_bytes=2**34)]
-    with pytest.raises(UserError, match=r"a learner rank needs at least 20\.0 GiB"):
+    with pytest.raises(UserError, match=r"20\.0 GiB for weights"):
         plan_layout(quick_config([TEACHER]), nodes, model)
     plan_layout(quick_config([TEACHER, "teacher.fsdp_config.cpu_offload=true"]), nodes, model)
 

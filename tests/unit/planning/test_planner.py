@@ -7,13 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 from entrypoints.plan import main
+from skyrl_core.errors import UserError
 from skyrl_core.planning import advice
 from skyrl_core.planning.advice import make_plan
+from skyrl_core.planning.model import planned_model
 from skyrl_core.planning.simulation import Setup, simulate
 from skyrl_core.planning.workload import EpisodeCost, GroupCost, Workload, find_workload
 from skyrl_core.storage.run_folder import RunFolder
 from skyrl_core.trajectory import EpisodeSummary, GroupSummary, Task
 from tests.support.configs import quick_config
+from tests.support.memory import save_config
 
 HARBOR = "terminal_bench_config.harbor"
 # A step is 8 episodes of 100 tokens, which one rank trains in 8 s.
@@ -82,7 +85,28 @@ def test_trials_that_run_into_their_limit_are_flagged(capsys):
     output = capsys.readouterr().out
     assert any(f"{share}% of trials run into the 1800 s limit" in output for share in (89, 90, 91))
     assert "Bottleneck: the agent's time limit" in output and "Assumptions" in output
-    assert "32.8 GB of weights" in output
+    assert "30.5 GiB for weights" in output and "Qwen3-8B, since none is named" in output
+
+
+@pytest.mark.parametrize(("tokens", "speed"), [(16384, 5200), (32768, 3900)])
+def test_the_default_speed_counts_attention(tokens, speed):
+    """The speeds were estimated from the operations and the memory traffic of a traced step."""
+    workload = find_workload(quick_config([*SHORT, "plan.episode_sec=1", f"plan.episode_tokens={tokens}"]))
+    assert workload.learner_tokens_per_sec == pytest.approx(speed, rel=0.06)
+
+
+def test_the_named_model_is_planned_for(tmp_path):
+    def planned(name, *overrides):
+        return planned_model(quick_config([*SHORT, f"trainer.policy.model.path={name}", *overrides]))
+
+    dense = planned(save_config(tmp_path / "dense", "Qwen3-32B"))
+    sparse = planned(save_config(tmp_path / "sparse", "Qwen3-30B-A3B"))
+    assert (dense.kv_bytes_per_token, sparse.kv_bytes_per_token) == (262144, 98304)
+    assert dense.kv_cache_tokens == 0 and dense.forecast(8).excess
+    assert sparse.operations_per_token(1) == pytest.approx(6 * 3.04e9, rel=0.01)
+    with pytest.raises(UserError, match=r"State them as plan\.parameters"):
+        planned(tmp_path / "missing")
+    assert planned(tmp_path / "missing", "plan.parameters=1e9").operations_per_token(1) == 6e9
 
 
 def test_an_earlier_run_gives_its_costs(tmp_path):

@@ -423,7 +423,19 @@ async def test_a_checkpoint_from_before_a_collapse_is_among_those_kept(job, keep
 
 def test_the_estimate_for_an_8b_model():
     config, model = quick_config(["+recipe=terminal_bench_56gpu"]), ModelSource("", 8_190_000_000, 1, 1, [], "")
-    assert "98.3 GB each, 294.8 GB of disk for 2 and the next, and 98.3 GB of" in checkpoint_needs(config, model)[0]
-    assert "waiting groups add up to 12.3 GB" in checkpoint_needs(config, replace(model, context_window=2**15))[0]
-    assert "GB free" in checkpoint_needs(config, replace(model, parameters=10**15))[1]
-    assert checkpoint_needs(config, replace(model, parameters=1))[1] is None
+    description = checkpoint_needs(config, model, tasks=64)[0]
+    assert "98.3 GB each, 294.8 GB of disk for 2 and the next, and 98.3 GB of" in description
+    assert "waiting groups add up to 12.3 GB" in checkpoint_needs(config, replace(model, context_window=2**15), 64)[0]
+    assert "GB free" in checkpoint_needs(config, replace(model, parameters=10**15), 64)[1]
+    assert checkpoint_needs(config, replace(model, parameters=1), 64)[1] is None
+
+
+def test_the_estimate_counts_the_exports_that_are_still_to_come(monkeypatch):
+    config = quick_config(["+recipe=terminal_bench_8gpu"])
+    model = ModelSource("", 8_190_000_000, 1, 1, [], "")
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=600e9))
+    whole_run = checkpoint_needs(config, model, tasks=10_000)
+    assert "Exports: 32.8 GB each, 524.2 GB of disk for 16" in whole_run.description
+    assert "need 819.0 GB" in whole_run.shortage
+    resumed = checkpoint_needs(config, model, tasks=10_000, step=70)
+    assert "65.5 GB of disk for 2" in resumed.description and resumed.shortage is None
