@@ -202,9 +202,7 @@ class _Passes:
             prefetched = self._prefetched(shape.layers[index - 1]) if index else 0
             recomputed = own.peak - (own.saved if setup.checkpointing == "none" else 0)
             held += weights * self._model.reshard_after_forward
-            # The activations peak when only the MLP's last matrix has its gradient.
-            first_gradient = 2 * layer.hidden * layer.mlp_width / self._model.mesh.tensor * learns
-            yield held + prefetched + summing + first_gradient + tokens * recomputed
+            yield held + prefetched + summing + self._early_gradients(layer) * learns + tokens * recomputed
             held -= kept[layer]
             yield held + prefetched + summing + 2 * trained
             held -= weights
@@ -215,6 +213,16 @@ class _Passes:
             embedding_gradient = 2 * shape.embedding_parameters * (2 if shape.is_tied and self._head else 1)
             yield 2 * self._outer + summing + head_gradient + embedding_gradient + tokens * 2 * shape.hidden
             yield self._reducing(self._outer)
+
+    def _early_gradients(self, layer: Layer) -> float:
+        """Returns the gradients that exist when a layer's activations peak.
+
+        That of a dense MLP's last matrix does. With all experts on one rank, traces show about half of the layer's.
+        """
+        mesh = self._model.mesh
+        if layer.experts and mesh.experts == 1:
+            return self._gathered(layer)
+        return 2 * layer.hidden * layer.mlp_width / mesh.tensor
 
     def _reducing(self, parameters: float) -> float:
         """The gradients in bf16, or later a shard of their sum, stand beside their copy in fp32."""
