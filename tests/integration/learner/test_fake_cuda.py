@@ -13,6 +13,7 @@ from tests.support.fake_cuda.cases import TREE, case, family_cases, feature_case
 from tests.support.fake_cuda.fast_paths import COMPILED_GRAPH, paths_in_use, without_inductor
 from tests.support.fake_cuda.learner import episodes
 from tests.support.fake_cuda.process import CaseFailedError, trace_all
+from tests.support.fake_cuda.proof import prove_gpu
 from tests.support.families import FAMILIES
 from tests.support.models import save_tiny_model
 
@@ -81,6 +82,7 @@ def traces(folders, tmp_path_factory):
         selective_checkpointing=True,
     )
     cases["parked"] = case(dense, ranks=3, phases=parking.PHASES)
+    cases["proof"] = prove_gpu
     return trace_all(cases)
 
 
@@ -163,10 +165,10 @@ def test_the_fast_paths_pass_their_start_up_and_act_in_the_step(traces):
     assert fast[COMPILED_GRAPH] and trace.phases["score"].kernels[COMPILED_GRAPH]
 
 
-def test_a_parked_learner_leaves_only_buffers_on_the_gpu_and_comes_back_whole(traces):
-    phases = traces["parked"].phases
-    assert phases["park"].allocated_after < 0.05 * phases["score"].allocated_after
-    assert phases["unpark"].allocated_after == phases["score"].allocated_after
+def test_the_command_that_proves_a_gpu_runs_its_cuda_branch(traces):
+    of_shape, of_family, speed = traces["proof"]
+    assert "in the gradient [flash2]" in of_shape and "in the gradient [flash2]" in of_family
+    assert "tokens/s" in speed and "from the predicted" in speed
 
 
 def test_the_traced_memory_is_that_of_the_shards(traces):

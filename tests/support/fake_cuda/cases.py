@@ -89,7 +89,6 @@ def feature_cases(dense, moe):
             dense, critic=CriticSettings(model), reference=model, returns=ReturnSettings(kl_coefficient=0.01)
         ),
         "teacher": case(dense, [taught], teachers={"teacher": model}, forward_batch_size=3),
-        "parked": case(dense, phases=("score", "park", "export", "unpark", "step")),
         "router replay": case(moe, [routed], policy_replays=True),
         "padded rows": case(dense, [TREE, []], form="padded", head=HeadSettings(is_linear=False)),
         "bitmaps": case(dense, [list(map(_with_bitmaps, TREE))], head=_SMALL_CHUNKS),

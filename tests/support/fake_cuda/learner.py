@@ -131,15 +131,7 @@ def _export(learner, case):
         learner.export(Path(folder), torch.bfloat16)
 
 
-def _park(learner, case):
-    learner.parking.park()
-
-
-def _unpark(learner, case):
-    learner.parking.unpark()
-
-
-PHASES = {"step": _step, "score": _score, "sync": _sync, "export": _export, "park": _park, "unpark": _unpark}
+PHASES = {"step": _step, "score": _score, "sync": _sync, "export": _export}
 
 
 @contextmanager
