@@ -11,7 +11,7 @@ from skyrl_core.memory.rank import SYNC_BUFFER_BYTES, RankMemory, largest_tensor
 from skyrl_core.placement.roles import Roles, is_loopback
 from skyrl_core.placement.setups import engine_setup, rank_setup, reference_setup, teacher_setup, window_of
 from skyrl_core.placement.shapes import RunShapes
-from skyrl_core.scheduling.batch import PassLimits, Room, pass_limits
+from skyrl_core.scheduling.batch import MAX_KEY_COPIES, PassLimits, Room, pass_limits
 
 GIB = 2**30
 # What a process holds on its GPU beside its tensors. These are allowances, and not measurements.
@@ -32,7 +32,6 @@ _AWAKE_SHARE = 0.95
 _MAX_FILLED_TOKENS = 2**17
 _TOKEN_STEP = 256
 # A filled row must also hold the worst that its episodes can ask for.
-_MAX_KEY_COPIES = 8
 _MAX_EXPERT_LOAD = 2
 
 
@@ -158,7 +157,8 @@ class _Learner:
             return False
         if not self._gpu_bytes or (not self._shapes.knows_layers and self._roles.colocated):
             return self._roles.colocated
-        return rank.peak > _AWAKE_SHARE * self._left_for_tensors(sleeps=False)
+        left = self._left_for_tensors(sleeps=False)
+        return rank.peak > _AWAKE_SHARE * left and self._left_for_tensors(sleeps=True) > left
 
     def _left_for_tensors(self, *, sleeps: bool) -> float:
         assert self._gpu_bytes
@@ -172,19 +172,26 @@ class _Learner:
             return Part("the sleeping engine", _SLEEPING_ENGINE_BYTES, _ALLOWANCE)
         return Part("the engine", _engine_bytes(self._config, self._shapes, gpu_bytes or 0))
 
+    def _can_fill(self) -> bool:
+        """Says whether the prediction covers all that a rank's GPU will hold."""
+        roles = self._roles
+        urls = [*roles.server_urls, *(role.teacher.url for role in roles.teachers if role.teacher.url)]
+        has_servers_nearby = any(map(is_loopback, urls))
+        has_tenants = roles.engines is not None and not roles.rollout_workers  # each brings an adapter and its state
+        has_masks = not self._config.trainer.packs_samples  # those of padded rows grow with the square of their length
+        is_known = bool(self._gpu_bytes) and self._shapes.knows_layers
+        return is_known and not (has_servers_nearby or has_tenants or has_masks)
+
     def _room(self, sleeps: bool, least_tokens: int) -> Room | None:
         """Returns how far passes can grow, or None where that is not known."""
         config = self._config
         trainer = config.trainer
-        may_share_with_servers = bool(self._roles.server_urls) and any(map(is_loopback, self._roles.server_urls))
-        if not self._gpu_bytes or not self._shapes.knows_layers or may_share_with_servers:
+        if not self._can_fill():
             return None
         fillable = _FILLED_SHARE * self._left_for_tensors(sleeps=sleeps)
-        is_tree = trainer.share_prefixes and trainer.packs_samples
-        siblings = config.generator.n_samples_per_prompt if self._roles.engines else _MAX_KEY_COPIES
         worst = replace(
             self._setup,
-            key_copies=min(siblings, _MAX_KEY_COPIES) if is_tree else 1,
+            key_copies=MAX_KEY_COPIES if trainer.share_prefixes else 1,
             expert_load=min(trainer.policy_mesh.experts, _MAX_EXPERT_LOAD),
         )
         selective = replace(worst, checkpointing="selective")
@@ -193,22 +200,24 @@ class _Learner:
             worst = selective
         window = self._window
         most = max(_MAX_FILLED_TOKENS * trainer.policy_mesh.ranks_per_row, window)
-        tokens = _largest(window, most, lambda count: rank_memory(worst, count).peak, fillable)
+        tokens = _largest(_TOKEN_STEP, most, lambda count: rank_memory(worst, count).peak, fillable)
         most = max(trainer.micro_forward_batch_size_per_gpu * window, tokens)
         return Room(
             tokens=tokens,
             forward_tokens=_largest(tokens, most, lambda count: rank_memory(worst, tokens, count).peak, fillable),
             is_selective=worst.checkpointing == "selective",
             # Tokens that were routed to different experts share no position.
-            counts_prefixes_once=is_tree and not config.replays_routing,
+            counts_prefixes_once=trainer.share_prefixes and not config.replays_routing,
         )
 
     def _gpu_needs(self, rank: RankMemory, sleeps: bool) -> Iterator[Need]:
         gpu_bytes = self._hardware.gpu_bytes
-        yield Need("A learner rank", (*_rank_parts(rank, self._overhead), self._engine(gpu_bytes, sleeps)), gpu_bytes)
+        state, working, context = _rank_parts(rank, self._overhead)
+        if not self._config.generator.engine_init_kwargs.max_model_len:
+            working = working._replace(error=1)  # the model's own window may be far longer than any episode
+        yield Need("A learner rank", (state, working, context, self._engine(gpu_bytes, sleeps)), gpu_bytes)
         if not sleeps:
             return
-        context = Part("CUDA and NCCL", self._overhead, _ALLOWANCE)
         parts = (
             Part("the rank's weights", rank.weights),
             Part("the engine's", engine_memory(engine_setup(self._config, self._shapes)).weights),
@@ -296,7 +305,8 @@ def _policy_engine(config: Config, roles: Roles, shapes: RunShapes, hardware: Ha
     else:
         share = generator.gpu_memory_utilization
         yield Need("An engine", parts, gpu_bytes and share * gpu_bytes, "its share of a GPU")
-    if roles.learner and gpu_bytes and not (hardware.shares_gpus or shapes.adapter_parameters):
+    uses_nccl = generator.weight_sync_backend == "nccl" and not (hardware.shares_gpus or shapes.adapter_parameters)
+    if roles.learner and gpu_bytes and uses_nccl:
         # The engine pauses for a sync, so the buffers can take the activations' place.
         held = weights.size + context.size + kv_cache_bytes(config, shapes, gpu_bytes)
         buffers = Part("buffers", SYNC_BUFFER_BYTES + 2 * largest_tensor(shapes.policy), _UNTRACED)

@@ -10,6 +10,10 @@ from skyrl_core.placement.roles import Roles
 from skyrl_core.placement.shapes import RunShapes
 
 _NO_REMEDY = "No overrides that were tried make it fit. Take more or larger GPUs, LoRA, or a smaller model."
+_WHOLE_WINDOW = (
+    "That is for episodes of {:,} tokens, the model's whole window. If yours are shorter, set "
+    "generator.engine_init_kwargs.max_model_len."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ def check_memory(config: Config, roles: Roles, shapes: RunShapes, hardware: Hard
         return MemoryCheck(found, lines, [])
     remedy = find_remedy(config, roles, shapes, hardware)
     advice = f"These overrides are predicted to fit: {as_arguments(remedy)}" if remedy else _NO_REMEDY
+    if not config.generator.engine_init_kwargs.max_model_len and not all(need.on_host for need in short):
+        advice = f"{_WHOLE_WINDOW.format(shapes.window)} {advice}"
     if config.check.memory == "refuse" and any(need.cannot_fit for need in short):
         heading = "The layout does not fit in memory, by a prediction that check.memory=warn overrules:"
         raise UserError("\n  ".join([heading, *map(describe_need, short), advice]))

@@ -73,10 +73,11 @@ def named_shapes(config: Config, roles: Roles, variables: Mapping[str, str] = os
     teachers = teachers_of(config) if learner and roles.rollout_workers else {}
     lora = trainer.policy.model.lora
     targets = [lora.target_modules] if isinstance(lora.target_modules, str) else lora.target_modules
+    adapter = policy.adapter_parameters(lora.rank, None if "all-linear" in targets else tuple(targets))
     return RunShapes(
         policy=policy,
         window=_window(config, policy),
-        adapter_parameters=policy.adapter_parameters(lora.rank, None if "all-linear" in targets else tuple(targets)),
+        adapter_parameters=adapter or lora.rank,  # an adapter on layers that are not known here is still one
         reference=other(trainer.ref.model.path, learner and learner.uses_reference),
         critic=other(trainer.critic.model.path, learner and learner.has_critic),
         teachers={

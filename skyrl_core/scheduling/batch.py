@@ -21,6 +21,8 @@ TeacherTerms = Mapping[str, TeacherTerm]
 NO_TEACHERS: TeacherTerms = MappingProxyType({})
 # The learner's tree compares this many tokens at a time, so it may leave the end of a common prefix unshared.
 _UNSHARED_TOKENS = 8
+MAX_KEY_COPIES = 8
+"""Attention copies a shared prefix's keys for each branch. A room allows for this many keys for each token."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Room:
     """The passes for which a rank's GPU is predicted to have memory."""
 
     tokens: int
+    """It is less than a window where that has no room to spare. Only an episode that is longer makes a larger pass."""
     forward_tokens: int
     """The tokens of a pass without a gradient."""
     is_selective: bool = False
@@ -117,7 +120,10 @@ def plan_update(
     if padded:
         episodes = [replace(episode, length=episode.branches * longest) for episode in episodes]
     sp_size = trainer.policy_mesh.ranks_per_row
-    plans = balance_micro_batches(episodes, ranks // sp_size, _token_budget(trainer, longest, room))
+    budget = _token_budget(trainer, longest, room)
+    if room and budget > room.tokens:  # there is no memory for the copies of more keys
+        episodes = [replace(episode, shared_tokens=0) for episode in episodes]
+    plans = balance_micro_batches(episodes, ranks // sp_size, budget)
     return [plan for plan in plans for _ in range(sp_size)]
 
 
@@ -278,6 +284,7 @@ def _pack_bins(episodes: Sequence[PlannedEpisode], capacity: int) -> list[list[P
 
 
 def _added_tokens(previous: PlannedEpisode | None, episode: PlannedEpisode) -> int:
-    """Returns by how much an episode lengthens a row that ends with `previous`."""
+    """Returns by how much an episode lengthens a row that ends with `previous`, or its keys' share if that is more."""
     follows_sibling = previous is not None and previous.path == episode.path
-    return episode.length - episode.shared_tokens * (episode.branches - (not follows_sibling))
+    unshared = episode.length - episode.shared_tokens * (episode.branches - (not follows_sibling))
+    return max(unshared, episode.length // MAX_KEY_COPIES)

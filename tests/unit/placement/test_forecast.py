@@ -96,6 +96,12 @@ def test_8b_beside_its_engines_fits_only_if_they_sleep(model):
     assert start([*arguments, "generator.gpu_memory_utilization=0.3"], gpus=8, gib=None)[2].engines_sleep
 
 
+def test_an_engine_does_not_sleep_where_that_frees_nothing(model):
+    arguments = [ONE, model("Qwen3-1.7B"), "generator.gpu_memory_utilization=0.1", "check.memory=warn"]
+    assert not start(arguments, gpus=1, gib=24)[2].engines_sleep
+    assert start(arguments, gpus=1, gib=32)[2].engines_sleep
+
+
 @needs_recipes
 def test_the_32b_recipe_is_warned_of_its_host_memory(capsys, model):
     arguments = [f"rl_config={RECIPES / '64GPU_base_32b.yaml'}", model("Qwen3-32B"), "check.cluster=gh200_offline"]
@@ -136,6 +142,26 @@ def test_models_with_gpus_of_their_own_are_counted(model):
 
 def test_a_prediction_that_exceeds_the_gpu_by_less_than_its_error_only_warns(model):
     assert "Warning: Memory may run out. A learner rank" in report(EIGHT, model("Qwen3-8B"), "check.gpu_memory_gb=54")
+
+
+def test_a_window_that_nobody_has_asked_for_only_warns(model):
+    arguments = ["+recipe=sft", model("Qwen3-1.7B"), "check.gpu_memory_gb=32"]
+    assert re.search(r"(?s)Memory may run out.*the model's whole window", report(*arguments))
+    with pytest.raises(UserError, match="A learner rank needs"):
+        report(*arguments, "generator.engine_init_kwargs.max_model_len=40960")
+
+
+def test_an_adapter_on_unknown_layers_is_not_taken_for_training_all_weights(model):
+    lora = "trainer.policy.model.lora={rank:8,target_modules:[other_proj]}"
+    assert "Warning" not in report(EIGHT, model("Qwen3-8B"), lora, "check.gpu_memory_gb=40")
+
+
+def test_only_a_sync_over_nccl_needs_its_buffers(model):
+    arguments = [EIGHT, model("Qwen3-1.7B"), "generator.gpu_memory_utilization=0.99", "check.gpu_memory_gb=80"]
+    arguments.append("generator={max_num_seqs:16,max_num_batched_tokens:2048}")
+    with pytest.raises(UserError, match="An engine during a sync"):
+        report(*arguments)
+    assert "Warning" not in report(*arguments, "generator.weight_sync_backend=gloo")
 
 
 def test_a_cached_model_is_read_and_any_other_is_said_not_to_be_checked(tmp_path, monkeypatch):
@@ -179,7 +205,7 @@ def test_passes_fill_the_gpu_and_the_full_check_tries_them(model):
 
 def test_the_smallest_gpu_decides_how_far_passes_are_filled(model):
     config, source, layout = start([LARGE, model("Qwen3-8B")], gpus=4, nodes=14, gib=64)
-    assert not layout.room.is_selective and layout.room.tokens == source.context_window
+    assert not layout.room.is_selective and layout.room.tokens < source.context_window
     nodes = [Node(64, 4, 2**40, 140 * GIB)] * 14
     assert plan_layout(config, nodes, source).room.tokens > 2 * source.context_window
     nodes[5] = replace(nodes[5], gpu_memory_bytes=64 * GIB)
@@ -200,6 +226,10 @@ def test_the_users_limits_hold(model, overrides, tokens):
 
 
 def test_nothing_is_filled_where_memory_is_not_known(tmp_path, model):
+    arguments = [ONE, model("Qwen3-1.7B")]
+    assert start([*arguments, "trainer.use_sample_packing=false"], gpus=1)[2].room is None
+    assert start([*arguments, "trainer.policy.model.lora.rank=8"], gpus=1, roles_of=server_roles)[2].room is None
+    assert start([*arguments, "teacher={model_path:big,url:'http://localhost:8000/v1'}"], gpus=1)[2].room is None
     unlisted = f"trainer.policy.model.path={save_config(tmp_path / 'other', 'Qwen3-1.7B', model_type='olmo')}"
     assert start([ONE, model("Qwen3-1.7B")], gpus=0)[2].room is None
     assert start([ONE, model("Qwen3-1.7B")], gpus=1, gib=None)[2].room is None

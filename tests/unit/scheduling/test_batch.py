@@ -56,3 +56,21 @@ def test_filled_micro_batches_share_their_prompts_and_need_one_pass_each(seed):
         samples = [Sample(groups[episode.path][episode.index].branches, 0.0, 0.0) for episode in batch]
         assert len(spread(samples, room.tokens, "tree")) == 1
     assert len(batches) < len(planned(replace(room, counts_prefixes_once=False))) < len(planned(None))
+
+
+@pytest.mark.parametrize(("tokens", "episodes"), [(256, 1), (1000, 1), (2000, 9), (4000, 25)])
+def test_a_room_bounds_the_tokens_and_the_copies_of_their_keys(tokens, episodes):
+    """Each episode has 1,000 tokens, of which all but 20 are shared. It counts for at least an eighth of them."""
+    summary = EpisodeSummary(reward=0, treatment="passthrough", error=None, length=1000, trained_tokens=20)
+    group = GroupSummary([replace(summary, reward=index) for index in range(450)], 0, "", common_tokens=980)
+    room = Room(tokens, tokens, counts_prefixes_once=True)
+    ((batches,),) = plan_step([group], Trainer(), 1, 32768, room=room)
+    assert max(map(len, batches)) == episodes
+
+
+def test_a_budget_beyond_the_room_counts_every_prefix():
+    summary = EpisodeSummary(reward=0, treatment="passthrough", error=None, length=1000, trained_tokens=20)
+    group = GroupSummary([replace(summary, reward=index) for index in range(8)], 0, "", common_tokens=980)
+    trainer = Trainer(micro_train_batch_size_per_gpu=4, max_micro_batch_tokens=4000)
+    ((batches,),) = plan_step([group], trainer, 1, 32768, room=Room(2000, 2000, counts_prefixes_once=True))
+    assert list(map(len, batches)) == [4, 4]
