@@ -158,7 +158,7 @@ def _start(job: "Job[Any]", config: "Config", options: argparse.Namespace) -> No
         _queue(job, config, options.dry_run)
     if not options.dry_run and (job.folder / "job.json").exists():
         where = shlex.join([job.name, "--experiments_dir", str(experiments)])
-        print(f"Follow it with: python -m entrypoints.launch --status {where}")
+        print(f"Follow it with: skyrl-core launch --status {where}")
 
 
 def _start_sweep(jobs: Sequence["Job[Any]"], configs: Sequence["Config"], options: argparse.Namespace) -> None:

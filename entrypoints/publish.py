@@ -30,7 +30,7 @@ def _publish(arguments: Sequence[str]) -> int:
 
     folder, *overrides = [argument for argument in arguments if argument != "--final"] or [""]
     if not folder:
-        raise UserError("Name a run's folder, as in: python -m entrypoints.publish experiments/first")
+        raise UserError("Name a run's folder, as in: skyrl-core publish experiments/first")
     run = PublishedRun(folder, overrides, gives_up_resuming="--final" in arguments)
     if not (parts := wanted_parts(run.config)):
         raise UserError(_NOTHING_ASKED)

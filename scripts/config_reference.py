@@ -25,7 +25,7 @@ any environment's keys.
 DIFFERENCES_HEAD = """
 ## Differences from the original stack
 
-"There" is the SkyRL fork that OpenThoughts-Agent's recipes were written for. `entrypoints.check` lists the rows that
+"There" is the SkyRL fork that OpenThoughts-Agent's recipes were written for. `skyrl-core check` lists the rows that
 concern a config.
 
 | | There | Here |

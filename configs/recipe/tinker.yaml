@@ -1,5 +1,5 @@
 # @package _global_
-# `entrypoints.serve` with a 135M model. It needs two CPU cores, or one GPU.
+# `skyrl-core serve` with a 135M model. It needs two CPU cores, or one GPU.
 trainer:
   policy:
     model:

@@ -50,7 +50,7 @@ class Bundle:
 def find_bundle(bundle: Bundle, store: Store) -> Layer:
     """Returns the bundle's layer, or raises `SandboxError` if it has not been installed."""
     if (image := store.find(bundle.key)) is None:
-        raise SandboxError(f"{bundle.title} is not in {store.folder}. Run entrypoints.prepare to install it.")
+        raise SandboxError(f"{bundle.title} is not in {store.folder}. Run `skyrl-core prepare` to install it.")
     return image.layers[0]
 
 

@@ -87,7 +87,7 @@ async def pull(name: str, source: str, store: Store, log: IO[bytes] | None) -> I
         if result.status:
             raise BuildError(
                 f"The image {name} cannot be fetched from {source}: {result.last_lines}. "
-                f"Run `entrypoints.prepare --retry` where it can be, or give a mirror or an archive in {_SETTING}."
+                f"Run `skyrl-core prepare --retry` where it can be, or give a mirror or an archive in {_SETTING}."
             )
         index = json.loads((folder / "index.json").read_bytes())
     manifest = _read_blob(store, index["manifests"][0])

@@ -75,5 +75,5 @@ def install_agents(config: Config) -> None:
             except (SandboxError, OSError) as error:
                 raise UserError(
                     f"Cannot install {bundle.title}: {error}\n"
-                    "Run entrypoints.prepare with the same settings on a machine that reaches your package indexes."
+                    "Run `skyrl-core prepare` with the same settings on a machine that reaches your package indexes."
                 ) from None

@@ -28,7 +28,7 @@ _HEADINGS = {
 }
 _RETRY = (
     "A task is tried again when its files or the settings change, "
-    "or by `python -m entrypoints.prepare --retry` with the same overrides."
+    "or by `skyrl-core prepare --retry` with the same overrides."
 )
 
 

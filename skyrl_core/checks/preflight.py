@@ -132,7 +132,7 @@ def _unwritable_paths(config: Config) -> Iterator[Finding]:
 def _missing_credentials(config: Config) -> Iterator[Finding]:
     trainer = config.trainer
     upload = generic_settings(config).trace_upload
-    later = "Or leave that setting out, and give it to entrypoints.publish after the run."
+    later = "Or leave that setting out, and give it to `skyrl-core publish` after the run."
     uploads = {
         "trainer.hf_hub_repo_id": trainer.hf_hub_repo_id,
         TRACE_ORG_KEY: upload.enabled and upload.repo_org,

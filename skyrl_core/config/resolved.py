@@ -60,7 +60,7 @@ def read_resolved(name: str) -> tuple[dict[str, Any], list[str]]:
         refuse_unknown_version(name, content.get("format_version"), FORMAT_VERSION)
     shape = {"format_version": int, "config": dict, "written_keys": list}
     if not isinstance(content, dict) or {key: type(value) for key, value in content.items()} != shape:
-        raise UserError(f"{name} is not a config that entrypoints.launch wrote. For a recipe file, use rl_config.")
+        raise UserError(f"{name} is not a config that `skyrl-core launch` wrote. For a recipe file, use rl_config.")
     trainer = content["config"].get("trainer")
     is_asked = "trainer.hf_hub_private" in content["written_keys"]
     if isinstance(trainer, dict) and not trainer.get("hf_hub_repo_id") and not is_asked:

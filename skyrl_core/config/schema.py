@@ -56,7 +56,7 @@ _REQUIRED_FOR_TABLES = RequiredIf(
 )
 # A server reports its unused keys by itself, so every run that asks this is something else.
 _FOR_SERVERS = UnusedIf(
-    "only entrypoints.serve, and launch --serve, start a server", lambda run: True, when="the run is not a server"
+    "only skyrl-core serve, and launch --serve, start a server", lambda run: True, when="the run is not a server"
 )
 
 
@@ -135,7 +135,7 @@ class Check(Section):
     """How much is checked before a run."""
 
     level: Literal["config", "tasks", "full"] = "config"
-    """`entrypoints.check` looks at the `config` alone, also at the `tasks`, or at a `full` start of the actors."""
+    """`skyrl-core check` looks at the `config` alone, also at the `tasks`, or at a `full` start of the actors."""
     sample: NonNegativeInt = 8
     """Before a run on a sandbox other than bubblewrap, this many tasks of each split are tried."""
     gpu_memory_gb: PositiveFloat | None = None

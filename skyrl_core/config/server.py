@@ -11,7 +11,7 @@ class Server(Section):
     """Where the Tinker-compatible server listens, and the limits on its clients."""
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """[`entrypoints.serve`](tinker.md) listens on this address. Any but loopback needs `SKYRL_CORE_API_KEYS`."""
+    """[`skyrl-core serve`](tinker.md) listens on this address. Any but loopback needs `SKYRL_CORE_API_KEYS`."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     """The server listens on this port, or with 0 on a free one. The run's `endpoint.json` has the URL."""
     model_name: str | None = None

@@ -14,7 +14,7 @@ class Sft(Section):
     """Supervised fine-tuning, and which conversations it uses."""
 
     enabled: Annotated[bool, Switch("this is no fine-tuning run")] = False
-    """The run fine-tunes on the conversations in `data.train_data`, without engines. `entrypoints.sft` sets this."""
+    """The run fine-tunes on the conversations in `data.train_data`, without engines. `skyrl-core sft` sets this."""
     prompt_column: str | None = None
     """This column holds a row's chat or its prompt. Null finds it by [the usual names](sft.md#forms)."""
     reply_column: str | None = None

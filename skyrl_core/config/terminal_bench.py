@@ -134,7 +134,7 @@ class Harbor(Section):
     environment_kwargs: dict[str, Any] = {}
     """The sandbox gets these further arguments."""
     unsound_tasks: Annotated[Literal["stop", "skip", "keep"], LEAVES_TRAINING_ALONE] = "stop"
-    """A run will `stop` at tasks that `entrypoints.prepare` finds unsound, `skip` them, or `keep` any that can run."""
+    """A run will `stop` at tasks that `skyrl-core prepare` finds unsound, `skip` them, or `keep` any that can run."""
     host_variables: list[str] = []
     """A task may ask for these variables of the host, as `${NAME}` in its `task.toml`."""
     max_episodes: Annotated[PositiveInt, _FOR_OWN_AGENTS] = 16

@@ -166,7 +166,7 @@ class Watchdog(Section):
 
 
 class KeptBatchSettings(Section):
-    """Which batches outlive their step, for `entrypoints.replay`."""
+    """Which batches outlive their step, for `skyrl-core replay`."""
 
     last: NonNegativeInt = 0
     """The batches of this many of the latest steps are kept for [a replay](runs.md#replay)."""
@@ -192,7 +192,7 @@ class Timeouts(Section):
     ping_sec: PositiveFloat = 300
     """An engine or a rollout worker has this long to show that it is alive, and the ranks to leave an aborted sync."""
     publish_sec: PositiveFloat = 3600
-    """Archiving, uploads and registration may take this long when the job ends. `entrypoints.publish` does the rest."""
+    """Archiving, uploads and registration may take this long when the job ends. `skyrl-core publish` does the rest."""
     publish_interrupted_sec: PositiveFloat = 20
     """Archiving, uploads and registration may take this long when a signal has ended the job."""
 

@@ -76,7 +76,7 @@ def temporary_export(path: Path, parent: Path) -> Iterator[Path]:
 def _starting_model(config: Config, checkpoint: Checkpoint) -> ModelSource:
     """Finds the model that the run began with, which has the architecture, the tokeniser and the frozen weights."""
     state = checkpoint.state
-    remedy = "If it has moved, give entrypoints.export its place in trainer.policy.model.path."
+    remedy = "If it has moved, give `skyrl-core export` its place in trainer.policy.model.path."
     try:
         with pinned(state.inputs.revisions if state.inputs else {}):
             model = find_policy(config, engine_size=1)
@@ -96,7 +96,7 @@ def _refuse_other_template(checkpoint: Checkpoint, model: ModelSource) -> None:
     if inputs and inputs.rollouts[CHAT_TEMPLATE] != template_digest(model):
         raise UserError(
             f"The chat template has changed since {checkpoint.folder} was trained. Put it back, or give "
-            f"entrypoints.export the one to use in generator.engine_init_kwargs.{_TEMPLATE_KEY}, or null."
+            f"`skyrl-core export` the one to use in generator.engine_init_kwargs.{_TEMPLATE_KEY}, or null."
         )
 
 

@@ -68,7 +68,7 @@ function overview(run, index) {
       h("h1", several && key(index), run.name),
       h("p.soft", run.model, " · ", element("b", { class: run.status }, run.status), `: ${run.reason}`),
       run.validation.map(([step, , missing]) => h("p.soft", `${scores.length ? "Scores" : `Validation at step ${step}`}: ${missing}`)),
-      run.spikes.length > 0 && h("p.error.spikes", "Gradient spikes, kept in batches/ for entrypoints.replay: ",
+      run.spikes.length > 0 && h("p.error.spikes", "Gradient spikes, kept in batches/ for skyrl-core replay: ",
         run.spikes.map(([name, factor]) => `${name} (${factor == null ? "not finite" : `${number(factor)} times the usual norm`})`).join(", ")),
       run.damaged > 0 && h("p.error", `${counted(run.damaged, "damaged line")} left out`)),
     h("div.row.figures", scores.length ? scores : [
