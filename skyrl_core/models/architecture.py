@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from skyrl_core.models.families import family_of
 
+# A tensor of more elements is a weight, and no buffer.
+_MAX_HOST_ELEMENTS = 2**26
+
 
 class AttentionShape(NamedTuple):
     """The sizes of one attention layer."""
@@ -38,11 +41,23 @@ def build_model(config: Any, attention: str | None = None) -> Any:
     """
     import torch
     from torch.nn.modules.module import register_module_parameter_registration_hook
+    from torch.overrides import TorchFunctionMode
+
+    class LargeOnMeta(TorchFunctionMode):
+        """The hook sees a weight only once it is allocated, and one layer's experts can take 30 GB."""
+
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if func in (torch.empty, torch.zeros):
+                without_memory = func(*args, **kwargs | {"device": "meta"})
+                if without_memory.numel() > _MAX_HOST_ELEMENTS:
+                    return without_memory
+            return func(*args, **kwargs)
 
     def on_meta(module: Any, name: str, weight: Any) -> Any:
         return weight if weight.is_meta else torch.nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with register_module_parameter_registration_hook(on_meta):
+    with register_module_parameter_registration_hook(on_meta), LargeOnMeta():
         model = auto_class(config).from_config(config, dtype=torch.float32, attn_implementation=attention)
     if _is_listed_multimodal(config):
         wrapper = model.base_model
