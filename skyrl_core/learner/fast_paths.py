@@ -7,15 +7,17 @@ passed on every rank, the sharded models run a trial row with it, and must give 
 import logging
 import math
 import random
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
+from skyrl_core.errors import RunError
 from skyrl_core.learner.agreement import describe
 from skyrl_core.learner.compiled import CompiledParts
 from skyrl_core.learner.flash_check import flash_problem
@@ -84,6 +86,7 @@ class _Trial:
         self._parallel = parallel
         self._samples = _trial_samples(models, settings, parallel.sp_size)
         self._plain = self._results(self._samples)
+        self._was_interrupted = False
 
     def run_every_shape(self) -> None:
         """Runs the models on each kind of batch that needs compiled graphs of its own."""
@@ -94,13 +97,32 @@ class _Trial:
     def problem(self) -> str | None:
         """Says how the models' results differ by now, over all ranks, if they do."""
         tolerances = _TOLERANCES[self._settings.device]
-        for found, plain in zip(self._results(self._samples), self._plain, strict=True):
+        try:
+            results = self._results(self._samples)
+        except Exception as failure:
+            # Other ranks would be waiting in one of this pass's collectives. Older versions of FSDP cannot recover.
+            if torch.distributed.get_world_size() > 1 or not hasattr(FSDPModule, "reset_iter_state"):
+                raise
+            for model in self._models:
+                model.reset_iter_state()
+            self._was_interrupted = True
+            return describe(failure)
+        for found, plain in zip(results, self._plain, strict=True):
             for name, expected in plain.items():
                 error = math.sqrt(self._parallel.sum((found[name] - expected).square().sum().item()))
                 norm = math.sqrt(self._parallel.sum(expected.square().sum().item()))
                 if not error <= tolerances[name] * norm:
                     return f"the {name} have a relative error of {error / max(norm, 1e-20):.2g}"
         return None
+
+    def recover(self) -> None:
+        """Follows the dropping of a path. If that has interrupted a pass, the models must prove to be plain again."""
+        if not self._was_interrupted:
+            return
+        self._was_interrupted = False
+        self._results(self._samples)  # only a backward pass takes away the gradients of gathered weights
+        if problem := self.problem():
+            raise RuntimeError(f"after an interrupted pass, {problem}")
 
     def _results(self, samples: list[Sample]) -> list[dict[str, Tensor]]:
         batch = pack(samples, torch.device(self._settings.device), self._settings.form, self._parallel.sp_group)
@@ -177,30 +199,30 @@ class _Chooser:
                 return
 
     def _try_kernel(self, kernel: FlashKernel) -> bool:
-        trial = self._trial
-        try:
-            self.paths.kernel_in_use.enter_context(kernel.in_use())
-        except Exception as failure:  # an import of compiled code can fail in any way
-            own: str | None = describe(failure)
-        else:
-            own = self._flash_problem(list(self._models), selective=False)
-        if problem := self._of_any_rank(own) or trial.problem():
-            self.paths.kernel_in_use.close()
-            self._notify(f"Attention does not use {kernel.name} from {kernel.module}, which fails here: {problem}")
-            return False
+        with self._trying(f"trainer.attention_kernel={BUILT_IN}") as trial:
+            try:
+                self.paths.kernel_in_use.enter_context(kernel.in_use())
+            except Exception as failure:  # an import of compiled code can fail in any way
+                own: str | None = describe(failure)
+            else:
+                own = self._flash_problem(list(self._models), selective=False)
+            if problem := self._of_any_rank(own) or trial.problem():
+                self.paths.kernel_in_use.close()
+                self._notify(f"Attention does not use {kernel.name} from {kernel.module}, which fails here: {problem}")
+                return False
         self.paths.attention = kernel.name
         return True
 
     def try_compiling(self) -> None:
         """Compiles the layers' parts, and keeps them if all of them pass."""
-        trial = self._trial
-        parts = CompiledParts(list(self._models))
         gpus = [torch.cuda.current_device()] if self._settings.device == "cuda" else []
-        with torch.random.fork_rng(gpus), parts.proving():  # the compiler times its kernels on random inputs
-            trial.run_every_shape()
-        if problem := self._of_any_rank(parts.problem) or trial.problem():
-            parts.remove()
-            self._notify(f"The layers are not compiled, since that fails here: {problem}")
+        with self._trying("trainer.compile_layers=false") as trial:
+            parts = CompiledParts(list(self._models))
+            with torch.random.fork_rng(gpus), parts.proving():  # the compiler times its kernels on random inputs
+                trial.run_every_shape()
+            if problem := self._of_any_rank(parts.problem) or trial.problem():
+                parts.remove()
+                self._notify(f"The layers are not compiled, since that fails here: {problem}")
         self.paths.is_compiled = not problem
 
     def try_selective_checkpointing(self) -> None:
@@ -208,15 +230,30 @@ class _Chooser:
         models = [model for model in self._models if model.checkpointing]
         if not models:
             return
-        trial = self._trial
-        for model in models:
-            model.checkpointing.is_selective = True
         with_flash = [model for model in models if not getattr(model, "avoids_flash", False)]
-        if problem := self._of_any_rank(self._flash_problem(with_flash, selective=True)) or trial.problem():
+        with self._trying("trainer.selective_checkpointing=false") as trial:
             for model in models:
-                model.checkpointing.is_selective = False
-            self._notify(f"Checkpointing runs attention again, since keeping its output fails here: {problem}")
+                model.checkpointing.is_selective = True
+            if problem := self._of_any_rank(self._flash_problem(with_flash, selective=True)) or trial.problem():
+                for model in models:
+                    model.checkpointing.is_selective = False
+                self._notify(f"Checkpointing runs attention again, since keeping its output fails here: {problem}")
         self.paths.is_selective = not problem
+
+    @contextmanager
+    def _trying(self, off_switch: str) -> Iterator[_Trial]:
+        """Surrounds the trial of one path. An error after which the ranks cannot go on names `off_switch`."""
+        trial = self._trial
+        # A kernel that hangs or ends the process leaves only this line.
+        logger.info("Trying a fast path, which %s turns off", off_switch)
+        try:
+            yield trial
+            trial.recover()
+            if self._settings.device == "cuda":
+                torch.cuda.synchronize()  # a kernel's illegal access spoils the process, even if its path is dropped
+        except Exception as failure:
+            cause = describe(failure)
+            raise RunError(f"A fast path has failed, and cannot be dropped ({cause}). Set {off_switch}") from failure
 
     def _flash_problem(self, models: list[Any], *, selective: bool) -> str | None:
         problems = (flash_problem(model, self._settings.device, selective=selective) for model in models)

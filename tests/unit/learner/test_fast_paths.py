@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from skyrl_core.errors import RunError
 from skyrl_core.learner import attention, checkpointing, compiled, fast_paths
 from skyrl_core.learner.flash_kernels import FlashKernel, is_present
 from skyrl_core.learner.lora import LoraSettings, adapter_off
@@ -166,6 +167,33 @@ def test_checkpoints_that_keep_the_wrong_output_become_plain_ones(monkeypatch, f
     (notice,) = learner.fast_paths.notices
     assert "runs attention again" in notice
     assert_plain_gradient(learner, folder)
+
+
+@pytest.mark.parametrize("fault", ["fails", "fails in backward"])
+def test_one_rank_drops_a_path_that_fails_only_in_the_whole_model(monkeypatch, folder, fault):
+    def checkpointed(work, hidden, *others, selective):
+        # The backward pass fails only once the layer's weights have their gradients.
+        return plain(work, FAULTS[fault][0](hidden.clone()) if selective else hidden, *others, selective=selective)
+
+    plain = checkpointing.checkpointed
+    monkeypatch.setattr(checkpointing, "checkpointed", checkpointed)
+    learner = new_learner(folder, selective_checkpointing=True)
+    (notice,) = learner.fast_paths.notices
+    assert "runs attention again" in notice and "ZeroDivisionError" in notice
+    assert_plain_gradient(learner, folder)
+
+
+def test_among_several_ranks_such_a_failure_names_the_paths_setting(monkeypatch, folder):
+    def checkpointed(work, *args, selective):
+        if selective:
+            monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+            raise ZeroDivisionError
+        return work(*args)
+
+    monkeypatch.setattr(checkpointing, "checkpointed", checkpointed)
+    with pytest.raises(RunError, match=r"ZeroDivisionError.*Set trainer\.selective_checkpointing=false"):
+        new_learner(folder, selective_checkpointing=True)
+    monkeypatch.undo()
 
 
 def test_a_missing_kernel_is_noticed_only_if_it_was_named(folder):
