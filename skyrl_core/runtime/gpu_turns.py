@@ -12,11 +12,16 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
+from skyrl_core.errors import RunError
 from skyrl_core.placement.layout import Layout
 from skyrl_core.runtime.deadlines import Deadlines
 from skyrl_core.runtime.engine_actor import EngineClient
 from skyrl_core.runtime.learner_group import LearnerGroup
 from skyrl_core.runtime.pool import Pool
+
+
+class NoTurnError(RunError):
+    """The job was stopped while an engine started. That one cannot sleep, so the learner must stay on the host."""
 
 
 class GpuTurns:
@@ -37,6 +42,7 @@ class GpuTurns:
         self._deadline = deadlines.learner
         self._hold = hold
         self._lock = asyncio.Lock()
+        self._start_was_cut_short = False
 
     @asynccontextmanager
     async def for_learner(self) -> AsyncIterator[None]:
@@ -46,6 +52,8 @@ class GpuTurns:
             return
         async with self._lock:
             if self._layout.engines_sleep:
+                if self._start_was_cut_short:
+                    raise NoTurnError("An engine that has not finished starting holds the learner's GPU")
                 self._hold()
                 await self._engines.ask_all(EngineClient.sleep)
                 await self._deadline.wait("Bringing the learner back to its GPUs", self._learner.unpark())
@@ -58,8 +66,12 @@ class GpuTurns:
             yield
             return
         async with self._lock:
-            await self.make_room()
-            yield
+            try:
+                await self.make_room()
+                yield
+            except asyncio.CancelledError:
+                self._start_was_cut_short = True
+                raise
 
     async def begin_sync(self, engines: Sequence[EngineClient]) -> None:
         """Gets both sides' weights onto the GPUs, during the learner's turn."""

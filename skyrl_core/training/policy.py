@@ -5,6 +5,7 @@ from pathlib import Path
 
 from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.runtime.fleet import Fleet
+from skyrl_core.runtime.gpu_turns import NoTurnError
 from skyrl_core.storage.checkpoints import Checkpoint
 from skyrl_core.training.batch_source import StepPlan
 from skyrl_core.training.context import RunContext
@@ -30,11 +31,14 @@ class Policy:
         await self.fleet.start(self._resumed.folder / "learner" if self._resumed else None)
 
     async def train(self, plan: StepPlan) -> dict[str, float] | None:
-        """Has the ranks take a step, and returns its metrics. None means that they have abandoned it."""
+        """Has the ranks take a step, and returns its metrics. None means that it was abandoned."""
         self._context.progress.phase = "training"
-        async with self.fleet.turns.for_learner():
-            training = self.fleet.learner.train(plan.mini_batches, plan.rates, self._stop_file)
-            return await self.fleet.deadlines.learner.wait(f"Step {self.step + 1}", training)
+        try:
+            async with self.fleet.turns.for_learner():
+                training = self.fleet.learner.train(plan.mini_batches, plan.rates, self._stop_file)
+                return await self.fleet.deadlines.learner.wait(f"Step {self.step + 1}", training)
+        except NoTurnError:
+            return None
 
     def abandon_step(self) -> None:
         """Asks the ranks to leave the step that they are in, if they still can without a change to the weights."""

@@ -11,6 +11,7 @@ from skyrl_core.rollout.environment import Failure, Outcome
 from skyrl_core.runtime import weight_sync as sync
 from skyrl_core.runtime.engine_actor import EngineActor
 from skyrl_core.runtime.learner_actor import RankActor
+from skyrl_core.training.batch_keeper import BatchKeeper
 from tests.support import in_process
 from tests.support.clock import skip_idle_time
 from tests.support.in_process import Run
@@ -194,6 +195,29 @@ async def test_waiting_for_a_step_does_not_count_against_a_replacements_deadline
     run.hooks["train"] = slow_step
     await run.on_two_gpus(SHORT, "trainer.timeouts.startup_sec=5")
     assert len(run.actors["engine-0"]) == 2
+
+
+async def test_a_stop_while_a_step_waits_for_a_new_engine_leaves_the_learner_on_the_host(run, monkeypatch):
+    async def lose_an_engine(keeper, plan):
+        if run.trained:
+            run.hooks["load"] = stop_the_job
+            run.actors["engine-0"][0].kill()
+            await is_loading.wait()
+
+    async def stop_the_job(_):
+        is_loading.set()
+        await asyncio.sleep(0.5)
+        job.cancel()
+        await asyncio.Event().wait()
+
+    is_loading = asyncio.Event()
+    monkeypatch.setattr(BatchKeeper, "before_step", lose_an_engine)
+    job = asyncio.create_task(run.on_two_gpus(SHORT, "trainer.ckpt_interval=9"))
+    with pytest.raises(asyncio.CancelledError):
+        await job
+    assert run.faults == []
+    assert len(run.metrics) == 1
+    assert (run.path / "checkpoints/global_step_1/state.json").exists()
 
 
 @pytest.mark.parametrize(("sleeps", "treatment"), [(True, "mask"), (False, "passthrough")])
