@@ -32,6 +32,8 @@ _CPU_PROBE_WORK = 2 * 10**10
 # The largest mean absolute logprob gap allowed, by the coarser of the learner's and the engine's dtypes.
 # docs/architecture.md has the measured gaps.
 PROBE_THRESHOLDS = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
+# Rounding alone gives a larger gap after a long, random prompt, since the model is unsure of every token there.
+_LONG_PROBE_SLACK = 2
 _PROBE_TEXTS = (
     "The lighthouse keeper opened the door and",
     "def merge(left, right):\n    ",
@@ -52,6 +54,8 @@ class _Probe(NamedTuple):
     reply_tokens: int = _PROBE_REPLY_TOKENS
     where: str = ""
     """Words for a message, if the positions are special."""
+    slack: float = 1
+    """The factor by which its gap may exceed the dtype's threshold."""
 
 
 class WeightSync:
@@ -252,13 +256,15 @@ class WeightSync:
             # The job's own engines have the same settings, so one stands for all.
             engines = self._transfer_group[:1] if layout.roles.local_engines else self._transfer_group
             where = f" after {len(long_prompt)} tokens"
-            probes += [_Probe(engine, [long_prompt], _LONG_REPLY_TOKENS[layout.device], where) for engine in engines]
+            reply_tokens = _LONG_REPLY_TOKENS[layout.device]
+            probes += [_Probe(engine, [long_prompt], reply_tokens, where, _LONG_PROBE_SLACK) for engine in engines]
         means = [fmean(gaps) for gaps in await self._gaps(probes, sampling)]
         for probe, mean in zip(probes, means, strict=True):
-            if not mean <= PROBE_THRESHOLDS[dtype]:  # so NaN fails too
+            limit = PROBE_THRESHOLDS[dtype] * probe.slack
+            if not mean <= limit:  # so NaN fails too
                 raise _WrongWeightsError(
                     f"{probe.engine.name} and the learner disagree on the same weights: their logprobs{probe.where} "
-                    f"differ by {mean:.3g} on average, and {dtype} allows {PROBE_THRESHOLDS[dtype]:g}"
+                    f"differ by {mean:.3g} on average, and {dtype} allows {limit:g}"
                 )
         return max(means)
 
