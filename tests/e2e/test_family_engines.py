@@ -53,7 +53,8 @@ def test_the_bitwise_check_covers_every_tensor_and_tells_stale_ones(measured, na
     experts = {tensor for tensor in facts["tensors"] if tensor.endswith(("w13_weight", "w2_weight"))}
     assert bool(experts) != (name in DENSE)
     assert experts <= set(facts["stale_tensors"])
-    assert len(facts["expert_targets"]) == len(experts)
+    biases = [tensor for tensor in facts["tensors"] if tensor.endswith(("w13_bias", "w2_bias"))]
+    assert len(facts["expert_targets"]) == len(experts) + len(biases)
     assert all(count > 1 for count in facts["expert_targets"]), "experts that changed places would pass"
 
 

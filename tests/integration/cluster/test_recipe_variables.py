@@ -50,7 +50,7 @@ def test_the_driver_and_the_actors_get_the_variables_that_are_not_reported(recip
     config = load_config([recipe])
     with patch.dict(os.environ, SCRATCH="/fast"):
         before = dict(os.environ)
-        run_in_shell(SimpleNamespace(config=config, prepare=lambda progress: None))
+        run_in_shell(SimpleNamespace(config=config, runs_engines=False, prepare=lambda progress: None))
         assert dict(os.environ) == before | IN_FORCE
         fleet = SimpleNamespace(_config=config, _backend=SimpleNamespace(spawn=lambda options, kind: options.variables))
         assert Fleet._spawn(fleet, ActorOptions(tmp_path, {"OURS": "1"}), object) == IN_FORCE | {"OURS": "1"}
