@@ -19,6 +19,7 @@ from tests.support.slurm import lacking, slurm_cluster
 
 PATIENCE_SEC = 1000
 SECRET = "sk-not-for-any-file"
+ON_TWO_GPUS = "generator.gpu_memory_utilization=0.8"  # with less, the engine would share the rank's
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +139,7 @@ def test_two_failures_without_progress_end_the_chain(cluster, chain):
 def submit_probe(folder, name, nodes, *settings, restarts=1):
     """A real job, with a driver that only looks around."""
     secret = f"terminal_bench_config.harbor.extra_body={{api_key:{SECRET}}}"
-    config = load_config([f"experiments_dir={folder}", f"trainer.run_name={name}", secret])
+    config = load_config([f"experiments_dir={folder}", f"trainer.run_name={name}", secret, ON_TWO_GPUS])
     profile = load_profile("slurm", ["cpus_per_node=2", "network_interface=ib0", *settings])
     job = plan_job(config, profile, folder / name / "launch", nodes, restarts)
     job.program = "tests.e2e.probe_job"
