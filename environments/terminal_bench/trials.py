@@ -1,6 +1,7 @@
 """Runs one Harbor trial, and reports how it ended."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing, suppress
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +19,7 @@ from environments.terminal_bench.inside_agents import Equipment
 from environments.terminal_bench.log_files import read_tail
 from environments.terminal_bench.sandbox_names import name_sandbox
 from environments.terminal_bench.shaping import RewardKeyError, shaped_reward, verifier_reward
+from environments.terminal_bench.start_queue import StartQueue
 from environments.terminal_bench.tampering import TamperingError, least_reward
 from environments.terminal_bench.trial_config import AGENTS_WITHOUT_MODEL, agent_config, trial_config
 from environments.terminal_bench.watch import Watch
@@ -47,6 +49,7 @@ class TrialRunner:
         self._run_dir = run_dir
         self._trials_dir = settings.trials_folder(run_dir)
         self._equipment = Equipment(config)
+        self._starts = StartQueue()
         # Imports take seconds, or minutes on a shared file system. In a first trial, they would look like a hang.
         if agent := agent_config(config, "", None).import_path:
             for module in (agent.partition(":")[0], "harbor.llms.lite_llm"):
@@ -58,15 +61,17 @@ class TrialRunner:
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:
         """Runs one trial against the gateway at `api_base`. An error before the agent has started is raised."""
-        with closing(self._equipment.route(api_base)) as route:
-            trial = await Trial.create(trial_config(self._config, task, name, self._trials_dir, route.url))
-            return await self._play(trial, task, route)
+        async with self._starts.turn() as has_started:
+            with closing(self._equipment.route(api_base)) as route:
+                trial = await Trial.create(trial_config(self._config, task, name, self._trials_dir, route.url))
+                return await self._play(trial, task, route, has_started)
 
-    async def _play(self, trial: Any, task: Task, route: Route) -> Outcome:
+    async def _play(self, trial: Any, task: Task, route: Route, has_started: Callable[[], None]) -> Outcome:
         requests_before = requests_so_far()
         name_sandbox(trial, self._run_dir)
         guard = Guard(trial, self._harbor)
         watch = Watch(trial, guard, self._errors, evaluation=task.evaluation, has_model=self._has_model)
+        watch.on_agent_start = has_started
         try:
             await self._equipment.equip(trial, route)
             await trial.run()

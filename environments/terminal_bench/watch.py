@@ -36,6 +36,7 @@ class Watch:
         self._seen: list[BaseException] = []
         self._sandbox_destroyed = False
         self.agent_started = False
+        self.on_agent_start: Callable[[], None] = lambda: None
         self._record = trial._record_exception
         trial._record_exception = self._note_and_record
         trial._run_agent_phase = self._sealed(self._acting(trial._run_agent_phase))
@@ -78,6 +79,7 @@ class Watch:
     def _acting(self, phase: Phase) -> Phase:
         async def run(**arguments: Any) -> None:
             self.agent_started = True
+            self.on_agent_start()
             enter_phase("acting")
             try:
                 await phase(**arguments)
