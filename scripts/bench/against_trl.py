@@ -53,7 +53,8 @@ def ours(folder, name):
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     rows = read_lines(folder / run_name / "metrics.jsonl")
     keys = ("timing/step", "reward/avg_raw_reward", "lengths/trained_mean")
-    return Result(*(fmean(row[key] for row in rows) for key in keys))
+    # A step during which no group has finished reports no lengths.
+    return Result(*(fmean(row[key] for row in rows if key in row) for key in keys))
 
 
 async def verified(environment, tasks, replies):
