@@ -61,17 +61,17 @@ class TrialRunner:
 
     async def run(self, task: Task, name: str, api_base: str) -> Outcome:
         """Runs one trial against the gateway at `api_base`. An error before the agent has started is raised."""
-        async with self._starts.turn() as has_started:
+        async with self._starts.turn() as end_turn:
             with closing(self._equipment.route(api_base)) as route:
                 trial = await Trial.create(trial_config(self._config, task, name, self._trials_dir, route.url))
-                return await self._play(trial, task, route, has_started)
+                return await self._play(trial, task, route, end_turn)
 
-    async def _play(self, trial: Any, task: Task, route: Route, has_started: Callable[[], None]) -> Outcome:
+    async def _play(self, trial: Any, task: Task, route: Route, end_turn: Callable[[], None]) -> Outcome:
         requests_before = requests_so_far()
         name_sandbox(trial, self._run_dir)
         guard = Guard(trial, self._harbor)
         watch = Watch(trial, guard, self._errors, evaluation=task.evaluation, has_model=self._has_model)
-        watch.on_agent_start = has_started
+        watch.on_agent_start = end_turn
         try:
             await self._equipment.equip(trial, route)
             await trial.run()
