@@ -110,13 +110,16 @@ class GlooReceiver(NCCLWeightTransferEngine):
             self._listed = update_info
         listed = self._listed
         received: list[tuple[str, torch.Tensor]] = []
+        size = 0
         for name, dtype, shape in zip(listed.names, listed.dtype_names, listed.shapes, strict=True):
             tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
             self.model_update_group.broadcast(tensor, update_info.src)
             received.append((name, tensor))
-            if name == listed.names[-1] or sum(each.nbytes for _, each in received) >= _LOAD_BYTES:
+            size += tensor.nbytes
+            if name == listed.names[-1] or size >= _LOAD_BYTES:
                 self.model.load_weights(received)
                 received = []
+                size = 0
 
 
 WeightTransferTrainerFactory.register_engine("gloo", GlooSender)
