@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-# With this many rows it is quicker to have oneDNN rearrange the inputs than the weight.
-_FEW_ROWS = range(16, 129)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -35,17 +33,17 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def uses_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    """Whether `linear` multiplies these through oneDNN, as it does for fp32 on an x86 CPU."""
+    return _HAS_ONEDNN and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel() > 0
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Computes `torch.nn.functional.linear`, through oneDNN for fp32 on an x86 CPU."""
-    if not (_HAS_ONEDNN and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel()):
+    """Computes `torch.nn.functional.linear`, through oneDNN where that applies."""
+    if not uses_onednn(inputs, weight):
         return torch.nn.functional.linear(inputs, weight, bias)
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-    if torch.is_grad_enabled():
-        output = _Linear.apply(rows, weight)
-    elif len(rows) in _FEW_ROWS:
-        output = _product(weight, rows).T.contiguous()
-    else:
-        output = _product(rows, weight)
+    output = _Linear.apply(rows, weight) if torch.is_grad_enabled() else _product(rows, weight)
     output = output.view(*inputs.shape[:-1], len(weight))
     return output if bias is None else output + bias
 

@@ -13,8 +13,8 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentio
 from vllm.v1.worker.cpu import logprob, sampler, standalone_model_runner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from skyrl_core.cpu_linear import linear
 from skyrl_core.inference.cpu import attention, batching, layers, sampling
+from skyrl_core.inference.cpu.packed_weights import PackedWeights
 from skyrl_core.inference.cpu.runner import RoutingRunner
 
 # Each has the name and the argument order of the function in `vllm._cpu_ops` that it replaces.
@@ -33,6 +33,7 @@ _KERNELS = (
     sampling.gumbel_sample_cpu,
 )
 _attention_forward = CPUAttentionBackendImpl.forward
+_packed = PackedWeights()
 
 
 class TorchCpuWorker(CPUWorker):
@@ -41,6 +42,23 @@ class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         install_kernels()
         super().__init__(*args, **kwargs)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """Also has the model's `load_weights`, through which every sync and reload goes, drop the packed copies."""
+        super().load_model(*args, **kwargs)
+        model = self.model_runner.get_model()
+        load_weights = model.load_weights
+
+        def load_and_forget(*args: Any, **kwargs: Any) -> Any:
+            _packed.forget()
+            return load_weights(*args, **kwargs)
+
+        model.load_weights = load_and_forget
+
+    def reset_weights(self) -> None:
+        """Also drops the packed copies."""
+        _packed.forget()
+        super().reset_weights()
 
 
 def install_kernels() -> None:
@@ -52,7 +70,7 @@ def install_kernels() -> None:
     sampler.CPUSamplingMaskTensors.from_logits = staticmethod(_sampling_masks)
     logprob.compute_token_logprobs = sampling.token_logprobs
     logprob._compute_token_ranks = sampling.token_ranks
-    layer_utils.cpu_unquantized_gemm = lambda layer, inputs, weight, bias=None: linear(inputs, weight, bias)
+    layer_utils.cpu_unquantized_gemm = lambda layer, inputs, weight, bias=None: _packed.linear(inputs, weight, bias)
     layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: None  # it would pack the weights
     experts_oracle.backend_to_kernel_cls = lambda backend: [layers.TorchExperts]
     gdn_attention.register_cpu_gdn_attention_ops()  # now, since it would trip over ours later

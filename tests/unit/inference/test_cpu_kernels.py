@@ -7,8 +7,9 @@ from transformers import GptOssConfig, MixtralConfig, TopKLogitsWarper, TopPLogi
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from skyrl_core.cpu_linear import linear
+from skyrl_core.cpu_linear import linear, uses_onednn
 from skyrl_core.inference.cpu import attention, delta_net, experts, sampling
+from skyrl_core.inference.cpu.packed_weights import PackedWeights
 
 
 @pytest.mark.parametrize("window", [-1, 5])
@@ -175,3 +176,32 @@ def test_linear_and_its_gradients_equal_torchs_in_float64(rows):
         ]
     for found, expected in pairs:
         torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5, 32, 700])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.inference_mode()
+def test_packed_weights_give_the_product_with_the_newest_weights(rows, dtype):
+    torch.manual_seed(rows)
+    packed, inputs, bias = PackedWeights(), torch.randn(rows, 70, dtype=dtype), torch.randn(33, dtype=dtype)
+    weights = [torch.randn(33, 70, dtype=dtype) for _ in range(2)]
+    tolerance = 1e-4 if dtype == torch.float32 else 0.1
+    for _ in range(2):
+        for weight in weights * 2:
+            expected = inputs.double() @ weight.double().T + bias.double()
+            torch.testing.assert_close(packed.linear(inputs, weight, bias).double(), expected, rtol=0, atol=tolerance)
+        weights[0].normal_()
+        packed.forget()
+
+
+@pytest.mark.skipif(not uses_onednn(torch.ones(1), torch.ones(1)), reason="Only oneDNN packs weights")
+@torch.inference_mode()
+def test_only_the_weights_that_fit_the_limit_are_copied():
+    weights, inputs = [torch.ones(8, 8) for _ in range(3)], torch.ones(1, 8)
+    packed = PackedWeights(max_bytes=2 * weights[0].nbytes)
+    for _ in range(2):
+        packed.forget()
+        for weight in weights:
+            packed.linear(inputs, weight.fill_(1))
+        # A copy does not follow its weight, which shows the ones that have one.
+        assert [float(packed.linear(inputs, weight.zero_())[0, 0]) for weight in weights] == [8, 8, 0]
