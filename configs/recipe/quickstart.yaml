@@ -21,8 +21,9 @@ trainer:
   micro_train_batch_size_per_gpu: 32
   max_micro_batch_tokens: 4096
   gradient_checkpointing: false
-  max_steps: 16
-  eval_interval: 16
+  max_steps: 14
+  eval_interval: 14
+  ckpt_interval: 14
   max_ckpts_to_keep: 1
 
 generator:
