@@ -1,5 +1,6 @@
 # Process 1 of a sandbox. Nothing inside can kill it, and everything inside ends with it.
-# It serves requests from the socket on stdin, each a count and that many words, all ended by NUL.
+# It serves requests from the socket on stdin, each a line of sizes and then words of those sizes.
+# Up to a delimiter, bash would read with a system call for every byte.
 # The socket closes when the owner ends, however that happens.
 
 (($$ == 1)) || exit 1 # anywhere else, `kill -1` would reach the user's processes
@@ -37,10 +38,10 @@ set -m                    # a process group for each job
 echo ready
 exec 2>/dev/null
 
-while read -r -d '' count; do
+while read -r -a sizes; do
     words=()
-    while ((count--)); do
-        IFS= read -r -d '' word || exit
+    for size in "${sizes[@]}"; do
+        read -r -N "$size" word || exit
         words+=("$word")
     done
     case ${words[0]} in

@@ -79,6 +79,7 @@ class Sandbox:
         self._captures: set[Capture] = set()
         self._channel = asyncio.Lock()
         self._breach: str | None = None
+        self._is_at_rest = False  # nothing has run since the last check of the limits began
 
     async def start(self) -> None:
         """Starts bubblewrap, waits for the first process to answer, and begins to watch the limits."""
@@ -196,6 +197,7 @@ class Sandbox:
         abandoned = asyncio.Event()
         job = asyncio.create_task(self._job(words, stdin, max_stdout or self.limits.max_output_bytes, abandoned))
         self._jobs.add(job)
+        self._is_at_rest = False
         job.add_done_callback(self._forget)
         try:
             await asyncio.wait([job], timeout=timeout_sec)
@@ -284,7 +286,8 @@ class Sandbox:
                 await self._send([signal, *map(str, pids)])
 
     async def _send(self, words: list[str]) -> None:
-        request = "\0".join([str(len(words)), *words, ""]).encode(errors="replace")
+        encoded = [word.encode(errors="replace") for word in words]
+        request = b" ".join(b"%d" % len(word) for word in encoded) + b"\n" + b"".join(encoded)
         await asyncio.get_running_loop().sock_sendall(self._socket, request)
 
     async def _receive_pid(self) -> int:
@@ -308,11 +311,15 @@ class Sandbox:
         return SandboxError(f"The sandbox stopped working: {str(error) or 'it did not answer in time'}.")
 
     async def _watch(self) -> None:
-        """Enforces the totals that no rlimit or mount option covers."""
+        """Enforces the totals that no rlimit or mount option covers. A sandbox at rest gets only the full checks."""
         for check in itertools.count(1):
             await asyncio.sleep(_WATCH_INTERVAL_SEC)
+            walks_disk = check % _CHECKS_PER_WALK == 0
+            if self._is_at_rest and not walks_disk:
+                continue
             try:
-                breach, hogs = await asyncio.to_thread(self._measure, self.procfs, check % _CHECKS_PER_WALK == 0)
+                self._is_at_rest = not self._jobs and not self.procfs.pids()
+                breach, hogs = await asyncio.to_thread(self._measure, self.procfs, walks_disk)
                 if breach:
                     self._breach = breach
                     self._socket.shutdown(socket.SHUT_WR)

@@ -1,6 +1,7 @@
 """What commands can see, and the limits on what they can use."""
 
 import asyncio
+import random
 import socket
 from pathlib import Path
 
@@ -148,3 +149,27 @@ async def test_where_memory_cannot_hold_the_changes_the_disk_does(make_env, imag
         await env.exec(f"{command}; sleep 20")
     await env.stop()
     assert not list(work.iterdir())
+
+
+async def test_a_sandbox_at_rest_is_not_watched_until_something_runs(make_env, monkeypatch):
+    monkeypatch.setattr(runtime, "_WATCH_INTERVAL_SEC", 0.01)
+    monkeypatch.setattr(runtime, "_CHECKS_PER_WALK", 10**9)
+    env = await make_env(max_files=200)
+    checks, measure = [], env._sandbox._measure
+    monkeypatch.setattr(env._sandbox, "_measure", lambda *arguments: checks.append(1) or measure(*arguments))
+    await asyncio.sleep(0.5)
+    assert len(checks) <= 2
+    await env.exec("(sleep 0.5; touch /dev/shm/{1..300}) >/dev/null 2>&1 &")
+    with pytest.raises(SandboxKilledError, match="200 files"):
+        async with asyncio.timeout(60):
+            while env.processes() is not None:
+                await asyncio.sleep(0.05)
+
+
+async def test_any_words_reach_a_program_as_they_are(env):
+    rng = random.Random(0)
+    characters = [*map(chr, range(1, 256)), "日", "😀"]
+    words = ["", " ", "\n", "\\", "\x01\x7f", "3 4\n", "é" * 50_000]
+    words += ["".join(rng.choices(characters, k=rng.randrange(300))) for _ in range(100)]
+    result = await env.run_script(r'printf "%s\0" "$@"', *words)
+    assert result.stdout.decode().split("\0") == [*words, ""]
