@@ -5,8 +5,7 @@ trainer:
     model:
       path: HuggingFaceTB/SmolLM2-135M-Instruct
     optimizer_config:
-      lr: 4.0e-5
-      adam_betas: [0.5, 0.999]  # the usual 0.9 would lag by ten steps, which is most of this run
+      lr: 3.0e-5
       weight_decay: 0.0
   algorithm:
     advantage_estimator: rloo_n
@@ -21,9 +20,8 @@ trainer:
   micro_train_batch_size_per_gpu: 32
   max_micro_batch_tokens: 4096
   gradient_checkpointing: false
-  max_steps: 14
-  eval_interval: 14
-  ckpt_interval: 14
+  max_steps: 20
+  eval_interval: 20
   max_ckpts_to_keep: 1
 
 generator:
