@@ -6,6 +6,7 @@ A file in `TWINS_FOLDER` asks for a fault, and `events` there records what has h
 
 import inspect
 import os
+import sys
 import uuid
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -108,6 +109,7 @@ def open_shared(*arguments):
 def sleep(worker, level):
     note(f"sleep {level}")
     if level == 2:
+        sys.modules["skyrl_core.inference.cpu.worker"]._packed.forget()  # or its copies would outlive the sleep
         for weight in worker.model_runner.get_model().parameters():
             weight.data.fill_(torch.nan)
 
