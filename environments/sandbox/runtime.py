@@ -311,7 +311,7 @@ class Sandbox:
         return SandboxError(f"The sandbox stopped working: {str(error) or 'it did not answer in time'}.")
 
     async def _watch(self) -> None:
-        """Enforces the totals that no rlimit or mount option covers. A sandbox at rest gets only the full checks."""
+        """Enforces the totals that no rlimit or mount option covers. At rest, only the walks of the disk go on."""
         for check in itertools.count(1):
             await asyncio.sleep(_WATCH_INTERVAL_SEC)
             walks_disk = check % _CHECKS_PER_WALK == 0

@@ -96,9 +96,9 @@ async def curves(backend, folder, names):
         fleet = fleet or SharedFleet(backend, config, inputs.model, layout, run.path)
         context = RunContext(config, inputs.model, layout, backend, run, Progress("ERROR"))
         publisher = Publisher(config, run.path)
-        policy = Policy(context, fleet, publisher, resumed=None)
+        policy = Policy(context, fleet, resumed=None)
         source = RolloutSource(context, policy, publisher, start, inputs.train, inputs.val)
-        await TrainingLoop(context, policy, source, start).run()
+        await TrainingLoop(context, policy, publisher, source, start).run()
         yield name, list(run.rows.values())
 
 

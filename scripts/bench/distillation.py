@@ -25,7 +25,7 @@ def train(role: str, *overrides: str) -> Path:
 
 
 def main() -> int:
-    teacher = Path(sys.argv[1]).resolve() if sys.argv[1:] else train("teacher") / "exports/global_step_20/policy"
+    teacher = Path(sys.argv[1]).resolve() if sys.argv[1:] else next(train("teacher").glob("exports/*/policy"))
     student = train(
         "student",
         f"teacher.model_path={teacher}",

@@ -237,6 +237,11 @@ class Config(Section):
         return self.trainer.policy.model.lora.rank > 0
 
     @property
+    def exports_only_adapter(self) -> bool:
+        """Whether an export is an adapter, and no whole model."""
+        return self.uses_lora and self.trainer.policy.model.lora.export == "adapter"
+
+    @property
     def holds_reference(self) -> bool:
         """Whether the ranks load a reference model. With LoRA, the policy's base serves, unless another is named."""
         same = self.trainer.ref.model.path in (None, self.trainer.policy.model.path)

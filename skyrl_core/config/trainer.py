@@ -69,7 +69,7 @@ _NEEDS_EVALUATIONS = UnusedIf("eval_interval is 0 or less", lambda run: run.sect
 _NEEDS_RESUME_FROM_PATH = UnusedIf("resume_mode is not from_path", lambda run: run.section.resume_mode != "from_path")
 _NEEDS_WHOLE_EXPORT = UnusedIf(
     "only the adapter is exported",
-    lambda run: run.config.uses_lora and run.section.policy.model.lora.export == "adapter",
+    lambda run: run.config.exports_only_adapter,
 )
 _NEEDS_HUB_REPO = needs("hf_hub_repo_id", "there is no hf_hub_repo_id, so no model is uploaded")
 _NEEDS_WANDB = UnusedIf("wandb is not in trainer.logger", lambda run: "wandb" not in run.section.loggers)

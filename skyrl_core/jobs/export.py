@@ -109,6 +109,5 @@ def _write(config: Config, model: ModelSource, checkpoint: Checkpoint, folder: P
     trainer = config.trainer
     settings = supervised_settings(config, model, "cpu")
     policy = CheckpointedPolicy(checkpoint.folder / "learner", settings.policy, settings.lora)
-    adapter_only = trainer.policy.model.lora.export == "adapter"
-    policy.export(folder, getattr(torch, trainer.export_dtype), adapter_only=adapter_only)
+    policy.export(folder, getattr(torch, trainer.export_dtype), adapter_only=config.exports_only_adapter)
     save_for_serving(model.tokenizer(), model.stop_token_ids, folder)

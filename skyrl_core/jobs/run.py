@@ -133,12 +133,12 @@ def run_job(config: Config) -> Status:
 
 def new_loop(context: RunContext, inputs: TrainingInputs, publisher: Publisher, start: ResumePoint) -> TrainingLoop:
     """Puts together a loop that goes on from `start`, on a new fleet."""
-    policy = Policy(context, context.new_fleet(), publisher, start.checkpoint)
+    policy = Policy(context, context.new_fleet(), start.checkpoint)
     if inputs.examples:
         examples = SftSource(context, policy, start, inputs.examples)
-        return TrainingLoop(context, policy, examples, start)
+        return TrainingLoop(context, policy, publisher, examples, start)
     rollouts = RolloutSource(context, policy, publisher, start, inputs.train, inputs.val)
-    return TrainingLoop(context, policy, rollouts, start)
+    return TrainingLoop(context, policy, publisher, rollouts, start)
 
 
 def load_inputs(config: Config, left_out: LeftOut | None = None) -> TrainingInputs:

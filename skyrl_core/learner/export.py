@@ -1,6 +1,7 @@
 """Writes the policy in Hugging Face's format, one weight at a time, so that no process holds the whole model."""
 
 import shutil
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -14,12 +15,11 @@ from torch.nn import Parameter
 
 from skyrl_core.learner.checkpoint_form import in_checkpoint_form, stored_groups
 from skyrl_core.learner.lora import LoraSettings, adapter_of, base_name, is_adapter, merge_adapter
-from skyrl_core.learner.safetensors_writer import SafetensorsWriter
+from skyrl_core.learner.safetensors_writer import SafetensorsWriter, fill_files, write_index
 from skyrl_core.learner.sharding import class_name
+from skyrl_core.memory.rank import EXPORT_FILE_BYTES
 from skyrl_core.models.stored_weights import StoredWeights
 
-# The Hub advises files below 20 GB, and a transfer that breaks off repeats a whole file.
-MAX_FILE_BYTES = 5 * 10**9
 # What a multimodal model needs to read images, video and sound.
 _PROCESSOR_FILES = "*processor_config.json"
 
@@ -47,6 +47,29 @@ def export_model(model: Any, lora: LoraSettings | None, folder: Path, dtype: tor
         export.skip_rest()
 
 
+class BackgroundExport:
+    """An export for which training waits only until the ranks have copied it. They take its files in turn."""
+
+    def __init__(self, model: Any, lora: LoraSettings | None, folder: Path, dtype: torch.dtype, report: Path) -> None:
+        """Copies this rank's share to host memory, which is a collective. `report` appears once that is written."""
+        self._error: Exception | None = None
+        export = ModelExport(model, lora, dtype, _gather)
+        write = export.copy_share(dist.get_rank(), dist.get_world_size())
+        threading.Thread(target=self._write, args=(write, folder, report), daemon=True).start()
+
+    def check(self) -> None:
+        """Raises if the writing has failed."""
+        if self._error:
+            raise RuntimeError(f"an export cannot be written, as with a full disk or quota: {self._error}")
+
+    def _write(self, write: Callable[[Path], None], folder: Path, report: Path) -> None:
+        try:
+            write(folder)
+            report.touch()
+        except Exception as error:
+            self._error = error.with_traceback(None)  # its frames hold the copy
+
+
 class ModelExport:
     """One pass over a model's weights, which writes them under the names of its first checkpoint.
 
@@ -61,29 +84,59 @@ class ModelExport:
         self._read = read
         self._groups = _groups_with_adapters(model)
         self._unread = iter(self._groups)
+        self._stored = StoredWeights(model.origin.folder) if model.origin.unused else {}
 
     def write(self, folder: Path) -> None:
         """Writes the weights and the configs into the folder."""
         folder.mkdir(parents=True, exist_ok=True)
-        origin = self._model.origin
-        stored = StoredWeights(origin.folder) if origin.unused else {}
-        planned: dict[str, Tensor] = {}
-        for group in self._groups:
-            planned |= self._converted(group, _read_shape)
-        planned |= {name: stored[name].to("meta") for name in origin.unused}
-
-        writer = SafetensorsWriter(folder, planned, MAX_FILE_BYTES)
+        planned = self._plan()
+        files = fill_files(planned, EXPORT_FILE_BYTES)
+        writer = SafetensorsWriter(folder, planned, files)
         for group in self._unread:
             self._write_group(writer, group)
-        for name in origin.unused:
-            writer.write(name, stored[name])
+        for name in self._model.origin.unused:
+            writer.write(name, self._stored[name])
         assert writer.is_complete
+        write_index(folder, planned, files)
         self._write_configs(folder)
+
+    def copy_share(self, rank: int, ranks: int) -> Callable[[Path], None]:
+        """Copies the weights of one rank's files to host memory, and returns a function that writes those files."""
+        planned = self._plan()
+        files = fill_files(planned, EXPORT_FILE_BYTES)
+        own_files = dict(list(files.items())[rank::ranks])
+        own_names = {name for names in own_files.values() for name in names}
+        copies = {
+            name: tensor.to("cpu", copy=True)
+            for group in self._unread
+            for name, tensor in self._converted(group, self._read).items()
+            if name in own_names
+        }
+
+        def write(folder: Path) -> None:
+            writer = SafetensorsWriter(folder, planned, own_files)
+            while copies:
+                writer.write(*copies.popitem())
+            for name in own_names.intersection(self._model.origin.unused):
+                writer.write(name, self._stored[name])
+            assert writer.is_complete
+            if rank == 0:
+                write_index(folder, planned, files)
+                self._write_configs(folder)
+
+        return write
 
     def skip_rest(self) -> None:
         """Reads the weights that `write` has not read, and drops them."""
         for group in self._unread:
             self._whole(group, self._read)
+
+    def _plan(self) -> dict[str, Tensor]:
+        """Returns every tensor of the export, without its values."""
+        planned: dict[str, Tensor] = {}
+        for group in self._groups:
+            planned |= self._converted(group, _read_shape)
+        return planned | {name: self._stored[name].to("meta") for name in self._model.origin.unused}
 
     def _write_group(self, writer: SafetensorsWriter, group: Mapping[str, Tensor]) -> None:
         for name, tensor in self._converted(group, self._read).items():

@@ -25,26 +25,18 @@ _DTYPE_CODES = {
 
 
 class SafetensorsWriter:
-    """Lays the files out as transformers names them, and then takes their tensors in any order."""
+    """Writes the headers of files, and then takes their tensors in any order."""
 
-    def __init__(self, folder: Path, planned: Mapping[str, Tensor], max_file_bytes: int) -> None:
-        """`planned` gives the shapes and dtypes, on any device. Only a single tensor can make a file larger."""
+    def __init__(self, folder: Path, planned: Mapping[str, Tensor], files: Mapping[str, list[str]]) -> None:
+        """`planned` gives the shapes and dtypes, on any device. `files` are all of `fill_files`, or some of them."""
         self._planned = planned
         self._places: dict[str, tuple[Path, int]] = {}  # the file and the offset of each tensor not yet written
-        files = _fill_files(planned, max_file_bytes)
-        for number, names in enumerate(files, 1):
-            suffix = f"-{number:05}-of-{len(files):05}" if len(files) > 1 else ""
-            self._write_header(folder / f"model{suffix}.safetensors", names)
-        if len(files) > 1:
-            index = {
-                "metadata": {"total_size": sum(tensor.nbytes for tensor in planned.values())},
-                "weight_map": {name: path.name for name, (path, _) in self._places.items()},
-            }
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        for file, names in files.items():
+            self._write_header(folder / file, names)
 
     @property
     def is_complete(self) -> bool:
-        """Whether every planned tensor has been written."""
+        """Whether every tensor of its files has been written."""
         return not self._places
 
     def write(self, name: str, tensor: Tensor) -> None:
@@ -72,7 +64,8 @@ class SafetensorsWriter:
         self._places |= {name: (path, start + entry["data_offsets"][0]) for name, entry in entries.items()}
 
 
-def _fill_files(planned: Mapping[str, Tensor], max_file_bytes: int) -> list[list[str]]:
+def fill_files(planned: Mapping[str, Tensor], max_file_bytes: int) -> dict[str, list[str]]:
+    """Returns the tensors of each file, which is named as in transformers. Only a single tensor makes a file larger."""
     files: list[list[str]] = []
     room = -1
     for name, tensor in planned.items():
@@ -81,4 +74,16 @@ def _fill_files(planned: Mapping[str, Tensor], max_file_bytes: int) -> list[list
             room = max_file_bytes
         files[-1].append(name)
         room -= tensor.nbytes
-    return files
+    if len(files) == 1:
+        return {"model.safetensors": files[0]}
+    return {f"model-{number:05}-of-{len(files):05}.safetensors": names for number, names in enumerate(files, 1)}
+
+
+def write_index(folder: Path, planned: Mapping[str, Tensor], files: Mapping[str, list[str]]) -> None:
+    """Writes down which file has each tensor, if there are several files."""
+    if len(files) > 1:
+        index = {
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in planned.values())},
+            "weight_map": {name: file for file, names in files.items() for name in names},
+        }
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

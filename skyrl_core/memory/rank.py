@@ -15,6 +15,9 @@ Checkpointing = Literal["full", "selective", "none"]
 SYNC_BUFFER_BYTES = 2 * 2**30
 """vLLM's transfer packs the weights into two buffers on each side."""
 
+EXPORT_FILE_BYTES = 5 * 10**9
+"""The most in one file of an export. The Hub advises below 20 GB, and a transfer that breaks off repeats a file."""
+
 
 @dataclass(frozen=True)
 class HeldModel:

@@ -3,11 +3,12 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import NamedTuple
 
 from skyrl_core.config.schema import Config
 from skyrl_core.memory.engine import EngineSetup, engine_memory
-from skyrl_core.memory.rank import SYNC_BUFFER_BYTES, RankMemory, largest_tensor, rank_memory
+from skyrl_core.memory.rank import EXPORT_FILE_BYTES, SYNC_BUFFER_BYTES, RankMemory, largest_tensor, rank_memory
 from skyrl_core.placement.roles import Roles, is_loopback
 from skyrl_core.placement.setups import engine_setup, rank_setup, reference_setup, teacher_setup, window_of
 from skyrl_core.placement.shapes import RunShapes
@@ -243,6 +244,8 @@ class _Learner:
             parts.append(Part("the sleeping engines' weights", engines * weights))
         if config.trainer.ckpt_interval > 0:
             parts.append(Part("a checkpoint's copy", ranks * rank.saved))
+        if config.trainer.hf_save_interval > 0 and not config.exports_only_adapter:
+            parts.append(Part("an export's copy", self._export_bytes_on_a_node()))
         if self._shapes.reward and not roles.reward_model_gpus:
             parts.append(Part("the reward model", 4 * self._shapes.reward.parameters))
         parts.append(Part("processes", (ranks + engines) * _HOST_PROCESS_BYTES, _ALLOWANCE))
@@ -251,6 +254,14 @@ class _Learner:
         yield need
         if self._hardware.is_running and offloaded.size > (self._hardware.host_bytes or offloaded.size):
             yield replace(need, who="cpu_offload", parts=(offloaded,), can_refuse=True)
+
+    def _export_bytes_on_a_node(self) -> float:
+        """The ranks take an export's files in turn, so the first node has the most."""
+        roles = self._roles
+        whole = self._shapes.policy.parameters * (4 if self._config.trainer.export_dtype == "float32" else 2)
+        rounds, rest = divmod(ceil(whole / EXPORT_FILE_BYTES), roles.ranks)
+        files = rounds * roles.ranks_per_node + min(rest, roles.ranks_per_node)
+        return min(whole, files * EXPORT_FILE_BYTES)
 
 
 def _largest(least: int, most: int, peak: Callable[[int], float], limit: float) -> int:

@@ -60,6 +60,12 @@ class GpuTurns:
             yield
 
     @asynccontextmanager
+    async def for_export(self) -> AsyncIterator[None]:
+        """Lets the learner gather its weights one by one. Engines may sample meanwhile, but none may start."""
+        async with self._lock:
+            yield
+
+    @asynccontextmanager
     async def for_new_engine(self) -> AsyncIterator[None]:
         """Lets an engine start. It waits for the learner's present work, and the next waits for it."""
         if not self._layout.shares_gpus:

@@ -25,6 +25,7 @@ from skyrl_core.weight_sync.abort import AbortSignal
 from skyrl_core.weight_sync.placement import Placement, SentTensor
 
 if TYPE_CHECKING:
+    from skyrl_core.learner.export import BackgroundExport
     from skyrl_core.learner.learner import Learner, LearnerSettings
 
 # gloo raises a plain RuntimeError, and torch's checkpoints wrap an error in their own. So only the text tells.
@@ -72,6 +73,7 @@ class RankActor:
         self._rank = rank
         self._host = process.address()
         self._listener: socket.socket | None = None
+        self._export: BackgroundExport | None = None
         point_gloo_at(self._host)
 
     def open_rendezvous(self) -> tuple[str, int]:
@@ -255,14 +257,32 @@ class RankActor:
         """Writes the model in Hugging Face's format. The folder appears only when it is whole."""
         import torch
 
-        trainer = self._config.trainer
+        dtype = getattr(torch, self._config.trainer.export_dtype)
         partial = folder.with_name(f".{folder.name}.partial")
         if self._rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
-        adapter_only = trainer.policy.model.lora.export == "adapter"
-        self._learner.export(partial, getattr(torch, trainer.export_dtype), adapter_only=adapter_only)
+        self._learner.export(partial, dtype, adapter_only=self._config.exports_only_adapter)
         if self._layout.shares_gpus:
             self._release_cache()
         if self._rank == 0:
             save_for_serving(self._model.tokenizer(), self._model.stop_token_ids, partial)
             replace_folder(folder, partial)
+
+    @collective
+    def begin_export(self, folder: Path, reports: list[Path]) -> None:
+        """Copies the whole model, and writes it in the background. Each rank makes its report when it has finished."""
+        import torch
+
+        from skyrl_core.learner.export import BackgroundExport
+
+        dtype = getattr(torch, self._config.trainer.export_dtype)
+        self._export = BackgroundExport(self._learner.model, self._settings.lora, folder, dtype, reports[self._rank])
+        if self._layout.shares_gpus:
+            self._release_cache()
+        if self._rank == 0:
+            save_for_serving(self._model.tokenizer(), self._model.stop_token_ids, folder)
+
+    def check_export(self) -> None:
+        """Raises if an export has failed in the background. It is apart from `ping`, so that no checkpoint is lost."""
+        if self._export:
+            self._export.check()

@@ -52,6 +52,8 @@ class LearnerGroup:
     save = _on_every_rank(RankActor.save)
     load = _on_every_rank(RankActor.load)
     export = _on_every_rank(RankActor.export)
+    begin_export = _on_every_rank(RankActor.begin_export)
+    check_export = _on_every_rank(RankActor.check_export)
     connect = _on_every_rank(RankActor.connect)
     send_weights = _on_every_rank(RankActor.send_weights)
     digests = _on_every_rank(RankActor.digests)
@@ -91,4 +93,10 @@ class LearnerGroup:
         """Raises when a rank has died. It has no deadline, since a rank answers only between its other calls."""
         while True:
             await self.ping()
+            await asyncio.sleep(_PING_INTERVAL_SEC)
+
+    async def watch_export(self) -> NoReturn:
+        """Raises when a rank has died, or cannot write its files of an export."""
+        while True:
+            await self.check_export()
             await asyncio.sleep(_PING_INTERVAL_SEC)

@@ -52,7 +52,7 @@ def _exports(config: Config, model: ModelSource, tasks: int, step: int) -> tuple
     count = 1 + trainer.keep_best_export
     if (interval := trainer.hf_save_interval) > 0:
         count += max((steps - 1) // interval - step // interval, 0)
-    if config.uses_lora and trainer.policy.model.lora.export == "adapter":
+    if config.exports_only_adapter:
         size = model.adapter_parameters * 4 / 1e9
     else:
         size = model.parameters * (4 if trainer.export_dtype == "float32" else 2) / 1e9

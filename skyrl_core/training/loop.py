@@ -5,10 +5,12 @@ Synchronous reinforcement learning is this loop at staleness 0, and fine-tuning 
 
 import asyncio
 
+from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.training.batch_keeper import BatchKeeper
 from skyrl_core.training.batch_source import BatchSource, is_due
 from skyrl_core.training.best_export import BestExport
 from skyrl_core.training.context import RunContext
+from skyrl_core.training.exporting import Exporter
 from skyrl_core.training.policy import Policy
 from skyrl_core.training.resume import ResumePoint
 from skyrl_core.training.saving import Saver
@@ -18,13 +20,16 @@ from skyrl_core.training.watchdog import check_whole_run
 class TrainingLoop[Batch]:
     """Trains the policy on a source's batches, with evaluations, exports and checkpoints at their intervals."""
 
-    def __init__(self, context: RunContext, policy: Policy, source: BatchSource[Batch], start: ResumePoint) -> None:
+    def __init__(
+        self, context: RunContext, policy: Policy, publisher: Publisher, source: BatchSource[Batch], start: ResumePoint
+    ) -> None:
         self.policy = policy
         self.began_training = False
         self._context = context
         self._trainer = context.config.trainer
         self._source = source
         self._saver = Saver(context.config, policy.fleet.learner, context.folder, source.position, start)
+        self._exporter = Exporter(context, policy, publisher)
         self._best_export = BestExport(context, policy, start)
         self._keeper = BatchKeeper(self._trainer, context.folder, start)
         self._update_task: asyncio.Task[dict[str, float] | None] | None = None
@@ -72,15 +77,21 @@ class TrainingLoop[Batch]:
             async with self.policy.lock:
                 await self._step(batch)
                 self._saver.check()  # raises if an earlier checkpoint has failed in the background
+                self._exporter.check()
                 if is_due(trainer.ckpt_interval, self.policy.step):
-                    await self._saver.save(self.policy.step)
+                    await self._save()
+
+    async def _save(self) -> None:
+        """Begins a checkpoint. An earlier step's export must be whole first, since a resume could not make it up."""
+        await self._exporter.wait()
+        await self._saver.save(self.policy.step)
 
     async def _finish(self) -> None:
         """Takes the last checkpoint, exports the model, and evaluates it."""
         trainer = self._trainer
         if trainer.ckpt_interval > 0:
-            await self._saver.save(self.policy.step)
-        await self.policy.export()  # first, so that a failed evaluation cannot cost the model
+            await self._save()
+        await self._exporter.export()  # first, so that a failed evaluation cannot cost the model
         await self._source.wait_for_evaluation()
         if trainer.eval_interval > 0:
             await self._evaluate()
@@ -96,7 +107,7 @@ class TrainingLoop[Batch]:
         if is_due(self._trainer.eval_interval, step):
             await self._evaluate()
         if is_due(self._trainer.hf_save_interval, step):
-            await self.policy.export()
+            await self._exporter.begin()
 
     async def _evaluate(self) -> None:
         """Begins an evaluation. To keep the best export it waits for the score, while the weights are still those."""
@@ -135,8 +146,9 @@ class TrainingLoop[Batch]:
         self._context.progress.phase = "writing a checkpoint; Ctrl-C again gives it up"
         self.policy.abandon_step()
         await self._source.drain(self._update_task)
-        await self._saver.save(self.policy.step)
+        await self._saver.save(self.policy.step)  # first, since the job may have little time left
         await self._saver.wait()
+        await self._exporter.wait()
 
     async def _close(self) -> None:
         """Ends the actors, and then gives the untrained data its fate."""
@@ -145,6 +157,7 @@ class TrainingLoop[Batch]:
             self._update_task.cancel()
         try:
             await self._saver.close(finish=self._final_checkpoint is None)
+            await self._exporter.close(finish=self._final_checkpoint is None)
         finally:
             await self.policy.fleet.close()
             self._source.close()

@@ -3,7 +3,6 @@
 import asyncio
 from pathlib import Path
 
-from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.runtime.fleet import Fleet
 from skyrl_core.runtime.gpu_turns import NoTurnError
 from skyrl_core.storage.checkpoints import Checkpoint
@@ -14,17 +13,15 @@ from skyrl_core.training.context import RunContext
 class Policy:
     """The weights on one fleet's learner: how many steps they have had, and the calls that train and export them."""
 
-    def __init__(self, context: RunContext, fleet: Fleet, publisher: Publisher, resumed: Checkpoint | None) -> None:
+    def __init__(self, context: RunContext, fleet: Fleet, resumed: Checkpoint | None) -> None:
         self.fleet = fleet
         self.step = resumed.state.step if resumed else 0
         """The steps so far, which is also the version of the weights."""
         self.lock = asyncio.Lock()
         """Held while the ranks work, so that a new engine's sync comes in between."""
         self._context = context
-        self._publisher = publisher
         self._resumed = resumed
         self._stop_file = context.folder.spool / "stop"
-        self._exported_step: int | None = None
 
     async def start(self) -> None:
         """Starts the fleet, with the checkpoint's weights if the run resumes."""
@@ -44,18 +41,14 @@ class Policy:
         """Asks the ranks to leave the step that they are in, if they still can without a change to the weights."""
         self._stop_file.touch()
 
-    async def export(self) -> None:
-        """Writes the current weights in Hugging Face's format, once for each step, and has them published."""
-        if self._exported_step == self.step:
-            return
-        folder = self._context.folder.export_folder(self.step)
-        await self.export_to(folder)
-        self._exported_step = self.step
-        self._context.progress.exported = folder
-        self._publisher.exported()
-
     async def export_to(self, folder: Path) -> None:
         """Writes the current weights in Hugging Face's format to this folder."""
         self._context.progress.phase = "exporting"
-        async with self.lock:
+        async with self.lock, self.fleet.turns.for_export():
             await self.fleet.deadlines.learner.wait("The export", self.fleet.learner.export(folder))
+
+    async def begin_export(self, folder: Path, reports: list[Path]) -> None:
+        """Has the ranks copy the current weights, which they then write to this folder in the background."""
+        self._context.progress.phase = "exporting"
+        async with self.lock, self.fleet.turns.for_export():
+            await self.fleet.deadlines.learner.wait("The export", self.fleet.learner.begin_export(folder, reports))

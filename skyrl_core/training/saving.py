@@ -4,10 +4,11 @@ import asyncio
 import json
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any, NoReturn
 
 from skyrl_core.config.schema import Config
 from skyrl_core.files import checksum, link_or_copy
@@ -141,9 +142,15 @@ class Saver:
 
 
 async def learner_files(learner: LearnerGroup, folder: Path) -> dict[str, str]:
-    """Waits for a save's checksums. They come by file, because the ranks answer no call while they train."""
+    """Waits for a save's checksums."""
     reports = [folder / f"rank_{rank}.json" for rank in range(len(learner.ranks))]
-    watching = asyncio.create_task(learner.watch())
+    await wait_for_reports(reports, learner.watch())
+    return {f"learner/{name}": value for report in reports for name, value in json.loads(report.read_text()).items()}
+
+
+async def wait_for_reports(reports: Sequence[Path], watch: Coroutine[Any, Any, NoReturn]) -> None:
+    """Waits for a file of each rank, unless `watch` raises first. The ranks answer no call while they train."""
+    watching = asyncio.create_task(watch)
     try:
         while not all(report.exists() for report in reports):
             await asyncio.wait([watching], timeout=_POLL_SEC)
@@ -151,7 +158,6 @@ async def learner_files(learner: LearnerGroup, folder: Path) -> dict[str, str]:
                 watching.result()
     finally:
         watching.cancel()
-    return {f"learner/{name}": value for report in reports for name, value in json.loads(report.read_text()).items()}
 
 
 async def _with_groups(state: RunState, folder: Path) -> RunState:

@@ -164,7 +164,11 @@ class Rank:
         async with self._busy:
             pass
 
-    start = export = load = ping
+    start = export = check_export = load = ping
+
+    async def begin_export(self, folder, reports):
+        for report in reports:
+            report.touch()
 
     async def connect(self, engines, transport, abort_signal):
         self._engines = [engine for engine in engines if engine]

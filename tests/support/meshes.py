@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from skyrl_core.learner import compiled
+from skyrl_core.learner import compiled, export
 from skyrl_core.learner.critic import CriticSettings
 from skyrl_core.learner.learner import Learner, LearnerSettings, StepAbandonedError
 from skyrl_core.learner.lora import LoraSettings
@@ -163,7 +163,12 @@ def _saved_and_loaded(folder, output):
     learner.state.save(output / "state")
     with pytest.raises(OSError) if dist.get_rank() == 0 else nullcontext():  # which must leave the ranks in step
         learner.export(output / "store/below a file")
-    learner.export(output / "export")
+    (output / "behind").mkdir(exist_ok=True)
+    done = output / f"done by {dist.get_rank()}"
+    with patch.object(export, "EXPORT_FILE_BYTES", 50_000):
+        learner.export(output / "export")
+        export.BackgroundExport(learner.model, None, output / "behind", torch.float32, done)
+    wait_until(done.exists, 60)
     wait_until((output / f"state/rank_{dist.get_rank()}.json").exists, 60)
     dist.barrier()
     states = {"saved": _state(learner)}

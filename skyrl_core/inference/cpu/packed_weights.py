@@ -23,13 +23,13 @@ class PackedWeights:
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Computes `torch.nn.functional.linear`, without a gradient."""
-        has_room = self._bytes + weight.nbytes <= self._max_bytes
-        if not uses_onednn(inputs, weight) or not (has_room or weight in self._copies):
+        if not uses_onednn(inputs, weight):
             return linear(inputs, weight, bias)
-        if weight not in self._copies:
+        has_room = self._bytes + weight.nbytes <= self._max_bytes
+        if has_room and weight not in self._copies:
             self._copies[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
             self._bytes += weight.nbytes
-        return linear(inputs, self._copies[weight], bias)
+        return linear(inputs, self._copies.get(weight, weight), bias)
 
     def forget(self) -> None:
         """Drops every copy."""

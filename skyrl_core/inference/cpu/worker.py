@@ -71,7 +71,8 @@ def install_kernels() -> None:
     logprob.compute_token_logprobs = sampling.token_logprobs
     logprob._compute_token_ranks = sampling.token_ranks
     layer_utils.cpu_unquantized_gemm = lambda layer, inputs, weight, bias=None: _packed.linear(inputs, weight, bias)
-    layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: None  # it would pack the weights
+    # vLLM would put packed weights in the place of the plain ones, which a sync must be able to overwrite.
+    layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: None
     experts_oracle.backend_to_kernel_cls = lambda backend: [layers.TorchExperts]
     gdn_attention.register_cpu_gdn_attention_ops()  # now, since it would trip over ours later
     torch.ops.vllm.cpu_gdn_attention_core = layers.cpu_gdn_attention_core  # type: ignore[attr-defined]

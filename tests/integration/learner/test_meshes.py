@@ -157,3 +157,10 @@ def test_a_checkpoint_loads_under_another_layout(results, layout):
 def test_an_export_of_split_weights_has_them_whole(results, output):
     for name, weight in plain_model(output / "export").named_parameters():
         assert torch.equal(weight.float(), results["states"]["saved"][name]), name
+
+
+def test_the_ranks_shares_of_a_background_export_are_the_very_files_of_a_plain_one(results, output):
+    plain = {path.name: path.read_bytes() for path in (output / "export").iterdir()}
+    behind = {path.name: path.read_bytes() for path in (output / "behind").iterdir()}
+    assert sum(name.endswith(".safetensors") for name in plain) > 4  # so every rank has written some
+    assert behind == plain

@@ -14,7 +14,7 @@ import torch
 
 from skyrl_core.learner import loading
 from skyrl_core.learner.critic import Critic
-from skyrl_core.learner.export import gathered
+from skyrl_core.learner.export import ModelExport, _gather, gathered
 from skyrl_core.learner.learner import Learner, LearnerSettings
 from skyrl_core.learner.logprobs import LogprobModel
 from skyrl_core.learner.packing import Sample
@@ -129,6 +129,8 @@ def _sync(learner, case):
 def _export(learner, case):
     with tempfile.TemporaryDirectory() as folder:
         learner.export(Path(folder), torch.bfloat16)
+        write = ModelExport(learner.model, case.settings.lora, torch.bfloat16, _gather).copy_share(0, 1)
+        write(Path(folder))
 
 
 PHASES = {"step": _step, "score": _score, "sync": _sync, "export": _export}

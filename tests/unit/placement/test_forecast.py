@@ -113,6 +113,21 @@ def test_the_32b_recipe_is_warned_of_its_host_memory(capsys, model):
 
 
 @pytest.mark.parametrize(
+    ("name", "overrides", "gb"),
+    [
+        ("Qwen3-8B", [], 20),  # 7 files of 5 GB on 8 ranks, of which a node has 4
+        ("Qwen3-8B", ["trainer.export_dtype=bfloat16"], 16),  # all 4 files
+        ("Qwen3-32B", [], 75),  # 27 files: three for each rank, and a fourth for three of them
+        ("Qwen3-8B", ["trainer.hf_save_interval=-1"], None),
+    ],
+)
+def test_host_memory_counts_the_first_nodes_files_of_an_export(model, name, overrides, gb):
+    text = report(LARGE, model(name), "check.host_memory_gb=1", "check.memory=warn", *overrides)
+    found = re.search(r"\((\d+) GB\) for an export's copy", text)
+    assert (found and int(found[1])) == gb
+
+
+@pytest.mark.parametrize(
     ("name", "overrides", "gib", "short"),
     [
         ("Qwen3-30B-A3B", [LARGE], 80, "A learner rank"),
