@@ -242,6 +242,11 @@ class Config(Section):
         return self.uses_lora and self.trainer.policy.model.lora.export == "adapter"
 
     @property
+    def exports_in_background(self) -> bool:
+        """Whether all ranks write exports in mid-run, behind the next step. An adapter is too small to need that."""
+        return self.trainer.hf_save_interval > 0 and not self.exports_only_adapter
+
+    @property
     def holds_reference(self) -> bool:
         """Whether the ranks load a reference model. With LoRA, the policy's base serves, unless another is named."""
         same = self.trainer.ref.model.path in (None, self.trainer.policy.model.path)

@@ -4,6 +4,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,15 @@ class BackgroundExport:
     """An export for which training waits only until the ranks have copied it. They take its files in turn."""
 
     def __init__(self, model: Any, lora: LoraSettings | None, folder: Path, dtype: torch.dtype, report: Path) -> None:
-        """Copies this rank's share to host memory, which is a collective. `report` appears once that is written."""
+        """Copies this rank's share to host memory, which is a collective. `report` appears once that is written.
+
+        The configs are in the folder on return, so that the caller can amend them.
+        """
         self._error: Exception | None = None
         export = ModelExport(model, lora, dtype, _gather)
         write = export.copy_share(dist.get_rank(), dist.get_world_size())
+        if dist.get_rank() == 0:
+            export.write_configs(folder)
         threading.Thread(target=self._write, args=(write, folder, report), daemon=True).start()
 
     def check(self) -> None:
@@ -84,7 +90,6 @@ class ModelExport:
         self._read = read
         self._groups = _groups_with_adapters(model)
         self._unread = iter(self._groups)
-        self._stored = StoredWeights(model.origin.folder) if model.origin.unused else {}
 
     def write(self, folder: Path) -> None:
         """Writes the weights and the configs into the folder."""
@@ -98,7 +103,7 @@ class ModelExport:
             writer.write(name, self._stored[name])
         assert writer.is_complete
         write_index(folder, planned, files)
-        self._write_configs(folder)
+        self.write_configs(folder)
 
     def copy_share(self, rank: int, ranks: int) -> Callable[[Path], None]:
         """Copies the weights of one rank's files to host memory, and returns a function that writes those files."""
@@ -122,21 +127,35 @@ class ModelExport:
             assert writer.is_complete
             if rank == 0:
                 write_index(folder, planned, files)
-                self._write_configs(folder)
 
         return write
+
+    def write_configs(self, folder: Path) -> None:
+        """Writes the files that describe the model."""
+        config = deepcopy(self._model.config)
+        config.architectures = [class_name(self._model)]
+        config.dtype = self._dtype
+        config.get_text_config().dtype = self._dtype
+        config.save_pretrained(folder)
+        self._model.generation_config.save_pretrained(folder)
+        for path in self._model.origin.folder.glob(_PROCESSOR_FILES):
+            shutil.copyfile(path, folder / path.name)
 
     def skip_rest(self) -> None:
         """Reads the weights that `write` has not read, and drops them."""
         for group in self._unread:
             self._whole(group, self._read)
 
+    @cached_property
+    def _stored(self) -> StoredWeights:
+        return StoredWeights(self._model.origin.folder)
+
     def _plan(self) -> dict[str, Tensor]:
         """Returns every tensor of the export, without its values."""
         planned: dict[str, Tensor] = {}
         for group in self._groups:
             planned |= self._converted(group, _read_shape)
-        return planned | {name: self._stored[name].to("meta") for name in self._model.origin.unused}
+        return planned | {name: self._stored.blank(name) for name in self._model.origin.unused}
 
     def _write_group(self, writer: SafetensorsWriter, group: Mapping[str, Tensor]) -> None:
         for name, tensor in self._converted(group, self._read).items():
@@ -156,16 +175,6 @@ class ModelExport:
         elif self._lora:
             whole = {base_name(name): each for name, each in whole.items()}
         return in_checkpoint_form(self._model, whole)
-
-    def _write_configs(self, folder: Path) -> None:
-        config = deepcopy(self._model.config)
-        config.architectures = [class_name(self._model)]
-        config.dtype = self._dtype
-        config.get_text_config().dtype = self._dtype
-        config.save_pretrained(folder)
-        self._model.generation_config.save_pretrained(folder)
-        for path in self._model.origin.folder.glob(_PROCESSOR_FILES):
-            shutil.copyfile(path, folder / path.name)
 
 
 def _groups_with_adapters(model: Any) -> list[dict[str, Tensor]]:

@@ -77,6 +77,12 @@ class StoredWeights(Mapping[str, Tensor]):
         experts, outputs, blocks, size = self._stored[name + _BLOCKS].shape
         return torch.Size([experts, 2 * blocks * size, outputs])
 
+    def blank(self, name: str) -> Tensor:
+        """Returns a tensor's shape and dtype as a tensor without values, and does not read it."""
+        is_widened = name + _BLOCKS in self._stored or name + _FP8_SCALES in self._stored
+        dtype = torch.bfloat16 if is_widened else self._stored[name].dtype
+        return torch.empty(self.shape(name), dtype=dtype, device="meta")
+
     def unscaled(self) -> list[str]:
         """Returns the names of 8-bit floats whose scales are missing, or are stored in a way that is not read."""
         narrow = (name for name, tensor in self._stored.items() if tensor.is_floating_point() and tensor.itemsize == 1)

@@ -244,7 +244,7 @@ class _Learner:
             parts.append(Part("the sleeping engines' weights", engines * weights))
         if config.trainer.ckpt_interval > 0:
             parts.append(Part("a checkpoint's copy", ranks * rank.saved))
-        if config.trainer.hf_save_interval > 0 and not config.exports_only_adapter:
+        if config.exports_in_background:
             parts.append(Part("an export's copy", self._export_bytes_on_a_node()))
         if self._shapes.reward and not roles.reward_model_gpus:
             parts.append(Part("the reward model", 4 * self._shapes.reward.parameters))

@@ -53,9 +53,10 @@ class Ownership:
         name = next((path.name for path in run_dir.glob(_MARKERS)), f".run-{secrets.token_hex(8)}")
         self.run_marker = run_dir / name
         self.checkpoints_marker = checkpoints / name
+        self.exports_marker = exports / name
         self._claimed = [_ClaimedFolder(marker=self.checkpoints_marker, kind="checkpoints", setting="ckpt_path")]
         if claims_exports:
-            self._claimed.append(_ClaimedFolder(marker=exports / name, kind="exports", setting="export_path"))
+            self._claimed.append(_ClaimedFolder(marker=self.exports_marker, kind="exports", setting="export_path"))
 
     def refuse_to_share_with_original(self, earlier_config: dict[str, Any]) -> None:
         """Raises if the run is a copy of another, and would write to that one's checkpoints or exports."""

@@ -1,6 +1,8 @@
 """A run's folder, as the job that writes it sees it. docs/configuration.md describes the files' formats."""
 
 import json
+import logging
+import secrets
 import shutil
 import time
 from collections.abc import Sequence
@@ -29,6 +31,9 @@ from skyrl_core.trajectory import GroupSummary, Task
 
 Status = Literal["completed", "interrupted", "failed"]
 
+logger = logging.getLogger(__name__)
+
+_UNFINISHED_EXPORT = ".unfinished-"
 _CHECKPOINT_MARKER = ".has_checkpoints"
 _BEFORE_ANY_STEP = -1
 
@@ -71,6 +76,7 @@ class RunFolder:
         self.spool = self.path / "spool"
         self.checkpoints = CheckpointStore(run_files.checkpoints_root(self.path, ckpt_path))
         self._exports = run_files.exports_root(self.path, export_path)
+        self._exports_in_background = config.exports_in_background
         self.best_export_folder = self._exports / run_files.BEST_EXPORT
         self.config: dict[str, Any] = without_secret_settings(config.model_dump())
         self.config["trainer"]["run_name"] = self.path.name
@@ -138,8 +144,11 @@ class RunFolder:
 
     @property
     def markers(self) -> list[Path]:
-        """Files that only this run has, in its folder and among its checkpoints. Every node must see them."""
-        return [self._ownership.run_marker, self._ownership.checkpoints_marker]
+        """Files that only this run has, in each folder that all ranks write to. Every node must see them."""
+        markers = [self._ownership.run_marker, self._ownership.checkpoints_marker]
+        if self._ownership.claims_exports and self._exports_in_background:
+            markers.append(self._ownership.exports_marker)
+        return markers
 
     @property
     def is_taken_over(self) -> bool:
@@ -164,6 +173,12 @@ class RunFolder:
     def export_folder(self, step: int) -> Path:
         """Returns where the policy of `step` is exported to."""
         return run_files.export_folder(self._exports, step)
+
+    def begin_export(self, step: int) -> Path:
+        """Makes a hidden folder for the files of an export. A resume deletes it, if it is still there."""
+        folder = self._exports / f"{_UNFINISHED_EXPORT}{step}-{secrets.token_hex(4)}"
+        folder.mkdir()
+        return folder
 
     def count_lines(self, name: str) -> int:
         """Returns how many whole lines the file `name` has on disk. A missing file has none."""
@@ -268,3 +283,8 @@ class RunFolder:
         self._metrics.cut_back(last_step, rest_file=kept_as(f"cut-{METRICS_FILE}"))
         self._eval_groups.cut_back(last_step, rest_file=kept_as(f"cut-{run_files.EVAL_GROUPS_FILE}"))
         set_aside_steps_after(self._exports, last_step)
+        for leftover in self._exports.glob(f"{_UNFINISHED_EXPORT}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+            step = int(leftover.name.split("-")[1])
+            if step < last_step and not self.export_folder(step).exists():
+                logger.warning("The export of step %d is lost: the job was killed while it was being written", step)

@@ -1,7 +1,10 @@
 """Exports the policy of a step, and has it published. In mid-run, the loop stands still only while it is copied."""
 
 import asyncio
+import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from skyrl_core.files import replace_folder
@@ -9,6 +12,8 @@ from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.training.context import RunContext
 from skyrl_core.training.policy import Policy
 from skyrl_core.training.saving import wait_for_reports
+
+logger = logging.getLogger(__name__)
 
 
 class Exporter:
@@ -33,17 +38,16 @@ class Exporter:
 
     async def begin(self) -> None:
         """Waits for the export before, and then until the ranks have copied the current weights."""
-        if self._context.config.exports_only_adapter:  # which is too small to wait long for
+        if not self._context.config.exports_in_background:
             return await self.export()
         await self.wait()
         policy = self._policy
         self._step = policy.step
         folder = self._context.folder.export_folder(policy.step)
-        partial = folder.with_name(f".{folder.name}.partial")
-        await asyncio.to_thread(shutil.rmtree, partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+        partial = self._context.folder.begin_export(policy.step)
         reports = [partial / f"rank_{rank}.done" for rank in range(len(policy.fleet.learner.ranks))]
-        await policy.begin_export(partial, reports)
+        with _removed_on_failure(partial):
+            await policy.begin_export(partial, reports)
         finishing = self._finish(folder, partial, reports)
         self._writing = asyncio.create_task(policy.fleet.deadlines.learner.wait(f"Export {policy.step}", finishing))
 
@@ -57,24 +61,41 @@ class Exporter:
         if self._writing and self._writing.done():
             self._writing.result()
 
-    async def close(self, *, finish: bool) -> None:
-        """Ends the export under way, or lets it `finish`."""
+    def give_up(self) -> None:
+        """Ends the export under way."""
         if self._writing:
-            if not finish:
-                self._writing.cancel()
-            await asyncio.gather(self._writing, return_exceptions=True)
+            self._writing.cancel()
+
+    async def close(self) -> None:
+        """Lets the export under way finish. Its failure is only logged, since the run is ending for another reason."""
+        if not self._writing:
+            return
+        if self._context.folder.is_taken_over:
+            self.give_up()
+        if not self._writing.done():
+            self._context.progress.phase = "finishing an export"
+        (error,) = await asyncio.gather(self._writing, return_exceptions=True)
+        if error:
+            logger.warning("The export of step %s is lost: %s", self._step, str(error) or "it was given up")
 
     async def _finish(self, folder: Path, partial: Path, reports: list[Path]) -> None:
-        try:
+        with _removed_on_failure(partial):
             await wait_for_reports(reports, self._policy.fleet.learner.watch_export())
-        except BaseException:
-            shutil.rmtree(partial, ignore_errors=True)  # or a full disk could not even take the run's summary
-            raise
         for report in reports:
             report.unlink()
+        folder.parent.mkdir(exist_ok=True)
         await asyncio.to_thread(replace_folder, folder, partial)
         self._announce(folder)
 
     def _announce(self, folder: Path) -> None:
         self._context.progress.exported = folder
         self._publisher.exported()
+
+
+@contextmanager
+def _removed_on_failure(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)  # or a full disk could not even take the run's summary
+        raise

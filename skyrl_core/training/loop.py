@@ -55,7 +55,8 @@ class TrainingLoop[Batch]:
             await self._close()
 
     def skip_final_checkpoint(self) -> None:
-        """Gives up the checkpoint that an interruption is waiting for."""
+        """Gives up the checkpoint that an interruption is waiting for, and an export under way."""
+        self._exporter.give_up()
         if self._final_checkpoint:
             self._final_checkpoint.cancel()
 
@@ -146,9 +147,8 @@ class TrainingLoop[Batch]:
         self._context.progress.phase = "writing a checkpoint; Ctrl-C again gives it up"
         self.policy.abandon_step()
         await self._source.drain(self._update_task)
-        await self._saver.save(self.policy.step)  # first, since the job may have little time left
+        await self._saver.save(self.policy.step)  # waits for no export, since the job may have little time left
         await self._saver.wait()
-        await self._exporter.wait()
 
     async def _close(self) -> None:
         """Ends the actors, and then gives the untrained data its fate."""
@@ -157,7 +157,7 @@ class TrainingLoop[Batch]:
             self._update_task.cancel()
         try:
             await self._saver.close(finish=self._final_checkpoint is None)
-            await self._exporter.close(finish=self._final_checkpoint is None)
+            await self._exporter.close()
         finally:
             await self.policy.fleet.close()
             self._source.close()

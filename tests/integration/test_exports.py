@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrypoints import evaluate, export, sft
 from skyrl_core.rollout.environment import Outcome
@@ -65,9 +66,21 @@ def test_a_checkpoint_becomes_the_very_files_that_the_run_exported(run, tmp_path
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["newest", "two"]
 
 
+def test_every_export_stops_where_the_run_did(tmp_path, tiny_qwen):
+    model = shutil.copytree(tiny_qwen, tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    end_of_turn = tokenizer.eos_token_id
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.save_pretrained(model)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": tokenizer.eos_token_id}))
+    configs = list(fine_tune(tmp_path, model).glob("exports/**/generation_config.json"))
+    assert len(configs) == 4
+    for file in configs:
+        assert set(json.loads(file.read_text())["eos_token_id"]) == {end_of_turn, tokenizer.eos_token_id}
+
+
 def test_a_lora_checkpoint_is_merged_as_peft_would_merge_its_adapter(lora_run, tiny_qwen, tmp_path):
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM
 
     assert export.main([str(lora_run), str(tmp_path / "adapter")]) == 0
     assert export.main([str(lora_run), str(tmp_path / "merged"), f"{LORA}.export=merged"]) == 0

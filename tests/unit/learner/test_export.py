@@ -77,8 +77,9 @@ def test_a_background_export_has_the_weights_from_before_the_next_step(tmp_path,
 
 def test_a_background_export_that_cannot_be_written_says_so_and_makes_no_report(tmp_path, tiny_qwen):
     model = new_learner(tiny_qwen).model
-    writing = export.BackgroundExport(model, None, tmp_path / "absent", torch.float32, tmp_path / "done")
-    with pytest.raises(RuntimeError, match=r"an export cannot be written.*absent"):
+    (tmp_path / "model.safetensors").mkdir()
+    writing = export.BackgroundExport(model, None, tmp_path, torch.float32, tmp_path / "done")
+    with pytest.raises(RuntimeError, match=r"an export cannot be written.*model\.safetensors"):
         wait_until(writing.check, 60)
     assert not (tmp_path / "done").exists()
 

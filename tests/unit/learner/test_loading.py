@@ -36,6 +36,7 @@ def test_an_export_is_a_whole_checkpoint_in_the_published_layout(tmp_path, tiny_
     learner.export(tmp_path)
     before, after = StoredWeights(folder), load_file(tmp_path / "model.safetensors")
     assert {key: tensor.shape for key, tensor in after.items()} == {key: before.shape(key) for key in before}
+    assert all(before.blank(key).dtype == before[key].dtype for key in before)
     unchanged = {key for key, tensor in after.items() if torch.equal(tensor, before[key].float())}
     assert unchanged == {key for key in before if any(part in key for part in UNTRAINED)}
 
