@@ -51,6 +51,8 @@ class Layout:
     kv_cache_bytes: int | None
     engines_sleep: bool = False
     """Engines and ranks do not fit on their shared GPUs at once, so each side leaves them while the other works."""
+    spare_cpus: int = 0
+    """The other cores of a node, which its engines may use while those are idle."""
     room: Room | None = None
     """How large the ranks' passes can be. It is None on CPUs, and where memory cannot be predicted."""
     memory_lines: tuple[str, ...] = ()
@@ -140,9 +142,9 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, roles
     engines = roles.engines
     trains_and_samples = roles.ranks > 0 and roles.local_engines > 0
     shares_gpus = trains_and_samples and gpus > 0 and (roles.colocated or gpus == 1)
-    cpus = min(node.cpus for node in nodes)
-    if trains_and_samples and engines and engines.runs_beside_learner:
-        cpus //= 2
+    node_cpus = min(node.cpus for node in nodes)
+    works_at_once = trains_and_samples and engines and engines.runs_beside_learner
+    cpus = max(1, node_cpus // 2 if works_at_once else node_cpus)
     transport = engines.transport if engines and gpus else "gloo"
     layout = Layout(
         roles=roles,
@@ -151,7 +153,8 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, roles
         transport="ipc" if shares_gpus and transport == "nccl" else transport,
         shares_gpus=shares_gpus,
         single_node=len(nodes) == 1 and all(map(is_loopback, roles.server_urls)),
-        cpus_per_node=max(1, cpus),
+        cpus_per_node=cpus,
+        spare_cpus=max(0, node_cpus - cpus),
         kv_cache_bytes=cache,
     )
     if not gpus:

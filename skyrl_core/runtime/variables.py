@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from skyrl_core.inference.cpu import MOST_THREADS_VARIABLE
 from skyrl_core.placement.layout import Layout
 from skyrl_core.process import NO_CONNECTION_CAP, stop_phoning_home
 
@@ -48,6 +49,7 @@ def actor_variables(layout: Layout, *, peers: int, holds_a_model: bool) -> dict[
     if layout.device == "cpu":
         variables |= cpu_variables(holds_a_model=holds_a_model)
         variables["OMP_NUM_THREADS"] = str(max(1, layout.cpus_per_node // peers))
+        variables[MOST_THREADS_VARIABLE] = str((layout.cpus_per_node + layout.spare_cpus) // peers)
     return variables
 
 

@@ -8,6 +8,8 @@ import os
 from skyrl_core.process import collect_less_often
 
 ENABLE_VARIABLE = "SKYRL_CORE_CPU_ENGINE"
+MOST_THREADS_VARIABLE = "SKYRL_CORE_CPU_ENGINE_MOST_THREADS"
+"""How many threads an engine's process may use while the machine is otherwise idle."""
 
 ENVIRONMENT = {
     ENABLE_VARIABLE: "1",

@@ -1,5 +1,7 @@
 """vLLM's CPU worker, with torch functions in place of the kernels that the wheel lacks."""
 
+import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,8 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentio
 from vllm.v1.worker.cpu import logprob, sampler, standalone_model_runner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from skyrl_core.inference.cpu import attention, batching, layers, sampling
+from skyrl_core.inference.cpu import MOST_THREADS_VARIABLE, attention, batching, layers, sampling
+from skyrl_core.inference.cpu.idle_cores import IdleCores
 from skyrl_core.inference.cpu.packed_weights import PackedWeights
 from skyrl_core.inference.cpu.runner import RoutingRunner
 
@@ -70,7 +73,7 @@ def install_kernels() -> None:
     sampler.CPUSamplingMaskTensors.from_logits = staticmethod(_sampling_masks)
     logprob.compute_token_logprobs = sampling.token_logprobs
     logprob._compute_token_ranks = sampling.token_ranks
-    layer_utils.cpu_unquantized_gemm = lambda layer, inputs, weight, bias=None: _packed.linear(inputs, weight, bias)
+    layer_utils.cpu_unquantized_gemm = partial(_gemm, IdleCores(int(os.environ.get(MOST_THREADS_VARIABLE, 0))))
     # vLLM would put packed weights in the place of the plain ones, which a sync must be able to overwrite.
     layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: None
     experts_oracle.backend_to_kernel_cls = lambda backend: [layers.TorchExperts]
@@ -81,6 +84,11 @@ def install_kernels() -> None:
     CPUAttentionBackend.get_supported_head_sizes = staticmethod(list)
     CPUAttentionBackendImpl.forward = _forward_keeping_sinks
     torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+
+
+def _gemm(cores: IdleCores, layer: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    cores.adjust()
+    return _packed.linear(inputs, weight, bias)
 
 
 def _sampling_masks(logits: Tensor, first_rows: Tensor, num_sampled: Tensor, max_kept: int) -> Any:
