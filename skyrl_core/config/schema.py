@@ -242,6 +242,11 @@ class Config(Section):
         return self.uses_lora and self.trainer.policy.model.lora.export == "adapter"
 
     @property
+    def export_bytes_per_weight(self) -> int:
+        """The size of a weight in the export of a whole model."""
+        return 4 if self.trainer.export_dtype == "float32" else 2
+
+    @property
     def exports_in_background(self) -> bool:
         """Whether all ranks write exports in mid-run, behind the next step. An adapter is too small to need that."""
         return self.trainer.hf_save_interval > 0 and not self.exports_only_adapter

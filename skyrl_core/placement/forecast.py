@@ -256,9 +256,9 @@ class _Learner:
             yield replace(need, who="cpu_offload", parts=(offloaded,), can_refuse=True)
 
     def _export_bytes_on_a_node(self) -> float:
-        """The ranks take an export's files in turn, so the first node has the most."""
+        """Returns the first node's share of an export, which is the largest, since the ranks take files in turn."""
         roles = self._roles
-        whole = self._shapes.policy.parameters * (4 if self._config.trainer.export_dtype == "float32" else 2)
+        whole = self._shapes.policy.parameters * self._config.export_bytes_per_weight
         rounds, rest = divmod(ceil(whole / EXPORT_FILE_BYTES), roles.ranks)
         files = rounds * roles.ranks_per_node + min(rest, roles.ranks_per_node)
         return min(whole, files * EXPORT_FILE_BYTES)

@@ -55,7 +55,7 @@ def _exports(config: Config, model: ModelSource, tasks: int, step: int) -> tuple
     if config.exports_only_adapter:
         size = model.adapter_parameters * 4 / 1e9
     else:
-        size = model.parameters * (4 if trainer.export_dtype == "float32" else 2) / 1e9
+        size = model.parameters * config.export_bytes_per_weight / 1e9
     return f"Exports: {size:.1f} GB each, {count * size:.1f} GB of disk for {count}", count * size
 
 

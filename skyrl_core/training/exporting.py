@@ -2,16 +2,13 @@
 
 import asyncio
 import logging
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from skyrl_core.files import replace_folder
 from skyrl_core.publishing.publisher import Publisher
 from skyrl_core.training.context import RunContext
 from skyrl_core.training.policy import Policy
-from skyrl_core.training.saving import wait_for_reports
+from skyrl_core.training.saving import removed_on_failure, wait_for_reports
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +43,7 @@ class Exporter:
         folder = self._context.folder.export_folder(policy.step)
         partial = self._context.folder.begin_export(policy.step)
         reports = [partial / f"rank_{rank}.done" for rank in range(len(policy.fleet.learner.ranks))]
-        with _removed_on_failure(partial):
+        with removed_on_failure(partial):
             await policy.begin_export(partial, reports)
         finishing = self._finish(folder, partial, reports)
         self._writing = asyncio.create_task(policy.fleet.deadlines.learner.wait(f"Export {policy.step}", finishing))
@@ -79,7 +76,7 @@ class Exporter:
             logger.warning("The export of step %s is lost: %s", self._step, str(error) or "it was given up")
 
     async def _finish(self, folder: Path, partial: Path, reports: list[Path]) -> None:
-        with _removed_on_failure(partial):
+        with removed_on_failure(partial):
             await wait_for_reports(reports, self._policy.fleet.learner.watch_export())
         for report in reports:
             report.unlink()
@@ -90,12 +87,3 @@ class Exporter:
     def _announce(self, folder: Path) -> None:
         self._context.progress.exported = folder
         self._publisher.exported()
-
-
-@contextmanager
-def _removed_on_failure(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)  # or a full disk could not even take the run's summary
-        raise

@@ -4,8 +4,8 @@ import asyncio
 import json
 import logging
 import shutil
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -125,7 +125,7 @@ class Saver:
             await asyncio.to_thread(write_state, folder, state)
         else:
             partial = self._store.begin()
-            try:
+            with removed_on_failure(partial):
                 await self._learner.save(partial / "learner")
                 self._copied.set()
                 state = await _with_groups(state, partial)
@@ -133,12 +133,19 @@ class Saver:
                 healthy = last_healthy_step(self._folder.rows.values())
                 keep = self._config.trainer.max_ckpts_to_keep
                 await asyncio.to_thread(self._store.commit, partial, state, keep, healthy)
-            except BaseException:
-                shutil.rmtree(partial, ignore_errors=True)  # or a full disk could not even take the run's summary
-                raise
             self._folder.record_checkpoint()
             logger.info("Checkpoint: %s", self._store.folder(state.step))
         self._saved = state
+
+
+@contextmanager
+def removed_on_failure(folder: Path) -> Iterator[None]:
+    """Deletes a half-written folder if the block fails, or a full disk could not even take the run's summary."""
+    try:
+        yield
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 async def learner_files(learner: LearnerGroup, folder: Path) -> dict[str, str]:
