@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -120,10 +121,23 @@ def _without_idle_services() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _in_groups_of_their_own() -> Iterator[None]:
+    """Starts Ray's processes outside our process group, since the last checkpoint needs them after a stop signal.
+
+    `timeout`, `kill %1` and a closed terminal signal the whole group. The kernel still ends them when we die.
+    """
+    services = sys.modules.get("ray._private.services")
+    with ExitStack() as patches:
+        if popen := getattr(services, "ConsolePopen", None):  # no part of Ray's public interface
+            patches.enter_context(patch.object(services, "ConsolePopen", partial(popen, process_group=0)))
+        yield
+
+
 def _start_in(ray: ModuleType, folder: str) -> None:
     options = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES, "_temp_dir": f"{folder}/ray"}
     try:
-        with patch.dict(os.environ, folder_variables(folder)), _without_idle_services():
+        with patch.dict(os.environ, folder_variables(folder)), _without_idle_services(), _in_groups_of_their_own():
             _connect(ray, address="local", **options)
     except Exception as error:  # Ray raises this very class when a busy machine takes over 30 seconds
         raise UserError(f"Ray did not start on this machine: {error}") from None

@@ -101,6 +101,21 @@ def test_ctrl_c_on_a_terminal_leaves_a_checkpoint_and_no_process(tmp_path, start
     assert before == {path: path.stat().st_mtime_ns for path in (tmp_path / "run").rglob("[!.]*")}
 
 
+def test_sigterm_to_the_whole_process_group_leaves_a_checkpoint(tmp_path, tiny_qwen, start):
+    """`timeout` and a shell's `kill %1` signal the group, as a terminal does when it is closed."""
+    job, family = start([*MAIN, *tiny_job(tmp_path, tiny_qwen, *ENDLESS)], stdout=subprocess.DEVNULL)
+    wait_until(lambda: job.poll() is not None or len(read_lines(tmp_path / "run/metrics.jsonl")) > 1)
+    family.look()
+
+    os.killpg(job.pid, signal.SIGTERM)
+
+    assert job.wait(120) == 130
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert (summary["status"], summary["reason"]) == ("interrupted", "received SIGTERM")
+    assert (tmp_path / f"run/checkpoints/global_step_{summary['step']}").is_dir()
+    wait_until(lambda: not family.alive(), 3)
+
+
 def test_on_a_joined_cluster_a_dead_engine_fails_the_run_by_name(tmp_path, tiny_qwen, start):
     cluster, cluster_family = start([sys.executable, "-c", CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     variables = os.environ | json.loads(cluster.stdout.readline()) | {"GATE": str(tmp_path)}
