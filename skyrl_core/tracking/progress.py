@@ -9,7 +9,7 @@ from datetime import timedelta
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from statistics import fmean
-from typing import Self
+from typing import Self, TextIO, cast
 
 from rich.console import Console
 from rich.live import Live
@@ -17,6 +17,7 @@ from rich.text import Text
 
 from skyrl_core.errors import UserError
 from skyrl_core.tracking.metrics import describe_missing, describe_validation, is_evaluated, why_no_update
+from skyrl_core.tracking.output import Output
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +44,7 @@ class _ConsoleHandler(logging.Handler):
             style = "red"
         elif record.levelno == logging.WARNING:
             style = "yellow"
-        try:
-            self._console.print(Text(record.getMessage(), style), soft_wrap=True)
-        except OSError:  # a closed terminal must not end a run
-            self.handleError(record)
+        self._console.print(Text(record.getMessage(), style), soft_wrap=True)
 
 
 class _LogFile(logging.FileHandler):
@@ -77,7 +75,7 @@ class Progress:
     The job sets `phase`, `step`, `total_steps` and `load` for the live status, and `exported` for the last lines.
     """
 
-    def __init__(self, log_level: str, console: Console | None = None) -> None:
+    def __init__(self, log_level: str) -> None:
         self.phase = "reading the tasks, the model and any checkpoint"
         self.total_steps = 0
         self.load: Callable[[], dict[str, int]] = dict
@@ -87,7 +85,7 @@ class Progress:
         self._reward = ""
         self._step_times: list[float] = []
         self._evaluations: dict[int, str] = {}
-        self._console = console or Console()
+        self._console = Console(file=cast(TextIO, Output()))
         self._live = Live(get_renderable=self.status, console=self._console, transient=True, refresh_per_second=2)
         self._ours = logging.getLogger("skyrl_core")
         self._ours.setLevel(log_level)

@@ -103,16 +103,18 @@ def test_ctrl_c_on_a_terminal_leaves_a_checkpoint_and_no_process(tmp_path, start
 
 def test_sigterm_to_the_whole_process_group_leaves_a_checkpoint(tmp_path, tiny_qwen, start):
     """`timeout` and a shell's `kill %1` signal the group, as a terminal does when it is closed."""
-    job, family = start([*MAIN, *tiny_job(tmp_path, tiny_qwen, *ENDLESS)], stdout=subprocess.DEVNULL)
+    job, family = start([*MAIN, *tiny_job(tmp_path, tiny_qwen, *ENDLESS)], stdout=subprocess.PIPE)
     wait_until(lambda: job.poll() is not None or len(read_lines(tmp_path / "run/metrics.jsonl")) > 1)
     family.look()
 
+    job.stdout.close()  # as `tee` would, which is in the group too
     os.killpg(job.pid, signal.SIGTERM)
 
     assert job.wait(120) == 130
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert (summary["status"], summary["reason"]) == ("interrupted", "received SIGTERM")
     assert (tmp_path / f"run/checkpoints/global_step_{summary['step']}").is_dir()
+    assert (tmp_path / "run/report.html").exists()
     wait_until(lambda: not family.alive(), 3)
 
 
