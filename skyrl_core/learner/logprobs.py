@@ -173,6 +173,7 @@ def _chunk_logprobs(
     logits = head(features, None if full_vocabulary else kept_ids).float() / temperature
     if full_vocabulary or kept is None:
         distribution = logits.log_softmax(-1)  # [rows, vocabulary]
+        del logits  # or the entropy would make a fourth tensor of this size
         full_logprobs = distribution.gather(1, target_ids[:, None])[:, 0]
         with torch.set_grad_enabled(full_vocabulary and torch.is_grad_enabled()):
             full_entropy = -(distribution.exp() * distribution).sum(-1)

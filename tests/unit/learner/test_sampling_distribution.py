@@ -6,6 +6,7 @@ import random
 import tracemalloc
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from skyrl_core.errors import RunError
 from skyrl_core.inference.engine import EngineSettings, ReplyParts
 from skyrl_core.inference.remote import RemoteEngine
 from skyrl_core.kept_sets import MAX_LISTED, bitmaps, holds, kept_set
-from skyrl_core.learner.logprobs import HeadSettings, chunked_logprobs, select_logits
+from skyrl_core.learner.logprobs import HeadSettings, chunked_logprobs, linear_head, select_logits
 from skyrl_core.learner.packing import Sample, pack
 from skyrl_core.storage.spool import read_group, write_group
 from skyrl_core.trajectory import Episode, Group, Turn
@@ -41,6 +42,20 @@ def test_chunks_give_the_gradient_of_the_one_result_that_a_loss_uses(used):
     }
     gradients = [torch.autograd.grad(each.sum(), logits) for each in (getattr(found, used), expected[used])]
     torch.testing.assert_close(*gradients)
+
+
+def test_without_truncation_the_loss_holds_three_chunks_of_logits_at_once():
+    """That is the number which the prediction of memory counts."""
+    rows, vocabulary = 64, 4096
+    chunk_bytes = 4 * rows * vocabulary
+    weight, hidden = (torch.randn(count, 4, requires_grad=True) for count in (vocabulary, 5 * rows))
+    head, settings = partial(linear_head, weight, None), HeadSettings(chunk_bytes=chunk_bytes)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        found = chunked_logprobs(head, hidden, torch.arange(5 * rows), None, settings, vocabulary, False)
+        found.logprobs.sum().backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert round(peak / chunk_bytes) == 3
 
 
 def zipf_logits(vocabulary, exponent):
