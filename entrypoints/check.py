@@ -5,7 +5,7 @@ usage: skyrl-core check [check.level=config|tasks|full] [--cfg] [OVERRIDE ...]
   check.level=config                     the default: needs no model, data, network or GPU
   check.level=tasks                      also load every task and the model; try a sync, verifiers, prompts and paths
   check.level=full                       also start the actors, sync, play an episode and take the largest step
-  check.gpu_memory_gb=80                 refuse what is predicted not to fit on such GPUs, and say what would
+  check.gpu_memory_gb=80                 refuse what would not fit on such GPUs; may fetch the model's config.json
   check.cluster=PROFILE                  take the sizes of memory from a cluster profile"""
 
 from collections.abc import Sequence

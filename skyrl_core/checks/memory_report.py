@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 
 from skyrl_core.config.schema import Config
 from skyrl_core.memory.shape import UnknownShapeError
@@ -9,7 +10,7 @@ from skyrl_core.models.source import ModelSource
 from skyrl_core.placement.forecast import GIB, Hardware
 from skyrl_core.placement.memory_check import check_memory
 from skyrl_core.placement.roles import Roles
-from skyrl_core.placement.shapes import loaded_shapes, named_shapes
+from skyrl_core.placement.shapes import find_shape, loaded_shapes, named_shapes
 
 
 def stated_hardware(
@@ -28,11 +29,15 @@ def memory_report(
     model: ModelSource | None = None,
     variables: Mapping[str, str] = os.environ,
 ) -> str:
-    """Returns the section, or raises `UserError` if the job cannot fit. Without `model`, it fetches nothing."""
+    """Returns the section, or raises `UserError` if the job cannot fit.
+
+    Without `model`, it asks the Hub for a missing config.json, but only if there is a size of memory to compare with.
+    """
     if config.device == "cpu":
         return ""
+    find = partial(find_shape, variables=variables, asks_hub=bool(hardware.gpu_bytes or hardware.host_bytes))
     try:
-        shapes = loaded_shapes(model) if model else named_shapes(config, roles, variables)
+        shapes = loaded_shapes(model) if model else named_shapes(config, roles, find)
     except UnknownShapeError as error:
         lines = [f"It was not checked: {error}"]
     else:

@@ -1,6 +1,7 @@
 """Predicts a job's memory on the nodes that a cluster profile describes."""
 
 import os
+from dataclasses import replace
 
 from skyrl_core.checks.memory_report import memory_report, stated_hardware
 from skyrl_core.cluster.job import Job
@@ -19,6 +20,7 @@ def profile_report(
     hardware = stated_hardware(
         config, shares_gpus=shares_gpus, gpu_memory_gb=profile.gpu_memory_gb, host_memory_gb=host_memory_gb(profile)
     )
+    hardware = replace(hardware, gpus_per_node=profile.gpus_per_node)
     return memory_report(config, roles, hardware, model, {**os.environ, **profile.environment})
 
 

@@ -21,6 +21,7 @@ _COLLECTIVES_BYTES = 1.5 * GIB
 _SLEEPING_ENGINE_BYTES = 2.5 * GIB
 _IPC_BUFFER_BYTES = GIB / 4
 _HOST_PROCESS_BYTES = 3 * GIB
+_USUAL_GPUS_PER_NODE = 8
 # By how much each kind of figure may be too high. Only what exceeds the memory even then is refused.
 _TRACED = 0.1
 _UNTRACED = 0.3
@@ -46,6 +47,7 @@ class Hardware:
     """The engines sit on the ranks' GPUs."""
     smallest_gpu_bytes: float | None = None
     """Where GPUs differ, `gpu_bytes` is the largest, and a rank may land on one of this size."""
+    gpus_per_node: int | None = None
     is_running: bool = False
     """These are the nodes of a running cluster, which cannot grow."""
 
@@ -121,6 +123,7 @@ def forecast(config: Config, roles: Roles, shapes: RunShapes, hardware: Hardware
     if roles.local_engines:
         others += _policy_engine(config, roles, shapes, hardware)
     others += _scorers(config, roles, shapes, hardware)
+    others += _other_node(config, roles, shapes, hardware)
     return replace(result, needs=tuple(sorted([*result.needs, *others], key=lambda need: need.on_host)))
 
 
@@ -248,7 +251,8 @@ class _Learner:
             parts.append(Part("an export's copy", self._export_bytes_on_a_node()))
         if self._shapes.reward and not roles.reward_model_gpus:
             parts.append(Part("the reward model", 4 * self._shapes.reward.parameters))
-        parts.append(Part("processes", (ranks + engines) * _HOST_PROCESS_BYTES, _ALLOWANCE))
+        neighbours = min(_other_gpus(roles, self._hardware), _gpus_per_node(roles, self._hardware) - ranks)
+        parts.append(Part("processes", (ranks + engines + neighbours) * _HOST_PROCESS_BYTES, _ALLOWANCE))
         # A node may have more than is known of: swap, Ray's object store, or on a GH200 the GPUs' own memory.
         need = Need("A learner node", tuple(parts), self._hardware.host_bytes, "the node", True, can_refuse=False)
         yield need
@@ -262,6 +266,28 @@ class _Learner:
         rounds, rest = divmod(ceil(whole / EXPORT_FILE_BYTES), roles.ranks)
         files = rounds * roles.ranks_per_node + min(rest, roles.ranks_per_node)
         return min(whole, files * EXPORT_FILE_BYTES)
+
+
+def _gpus_per_node(roles: Roles, hardware: Hardware) -> int:
+    return max(hardware.gpus_per_node or _USUAL_GPUS_PER_NODE, roles.ranks_per_node)
+
+
+def _other_gpus(roles: Roles, hardware: Hardware) -> int:
+    """Returns the GPUs that hold no rank of the learner. Each has one process."""
+    return roles.scorer_gpus + (0 if hardware.shares_gpus else roles.engine_gpus)
+
+
+def _other_node(config: Config, roles: Roles, shapes: RunShapes, hardware: Hardware) -> Iterator[Need]:
+    """Yields the host memory of the fullest node without a rank of the learner, if the job needs such a node."""
+    gpus = _gpus_per_node(roles, hardware)
+    others = _other_gpus(roles, hardware)
+    if roles.ranks + others <= roles.learner_nodes * gpus:
+        return
+    parts = [Part("processes", min(others, gpus) * _HOST_PROCESS_BYTES, _ALLOWANCE)]
+    if roles.reference:
+        rank = rank_memory(reference_setup(config, roles, shapes), window_of(config, shapes))
+        parts.append(Part("the reference's cpu_offload", roles.reference.ranks_per_node * rank.offloaded))
+    yield Need("A node without the learner", tuple(parts), hardware.host_bytes, "the node", True, can_refuse=False)
 
 
 def _largest(least: int, most: int, peak: Callable[[int], float], limit: float) -> int:

@@ -40,9 +40,9 @@ class GpuSurvey:
         return [gpu for gpu in self.gpus if gpu.compute_capability >= _AMPERE]
 
     @property
-    def memory_bytes(self) -> int | None:
-        """The memory of the smallest usable GPU."""
-        return min((gpu.memory_bytes for gpu in self.usable), default=None)
+    def memory_sizes(self) -> tuple[int, ...]:
+        """The bytes of each usable GPU, those that `CUDA_VISIBLE_DEVICES` hides included."""
+        return tuple(gpu.memory_bytes for gpu in self.usable)
 
     def why_unusable(self, offered: int) -> str | None:
         """Returns why a job cannot have the `offered` GPUs that Ray counts, if it cannot."""

@@ -31,8 +31,8 @@ class Node:
     cpus: int
     gpus: int
     memory_bytes: int
-    gpu_memory_bytes: int | None = None
-    """The memory of its smallest GPU, where that is known."""
+    gpu_sizes: tuple[int, ...] = ()
+    """The bytes of each GPU that the job may be given, where they are known."""
 
 
 @dataclass(frozen=True)
@@ -173,13 +173,14 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, roles
 
 
 def _hardware(nodes: Sequence[Node], shares_gpus: bool) -> Hardware:
-    """A job is refused only if it fits on no node, and fills only what every node has."""
-    sizes = [node.gpu_memory_bytes or 0 for node in nodes if node.gpus]
+    """A job is refused only if it fits on no GPU, and fills only what every GPU has."""
+    sizes = [size for node in nodes if node.gpus for size in node.gpu_sizes or [0]]
     return Hardware(
         gpu_bytes=max(sizes) if all(sizes) else None,
         smallest_gpu_bytes=min(sizes) or None,
         host_bytes=max(node.memory_bytes for node in nodes),
         shares_gpus=shares_gpus,
+        gpus_per_node=max(node.gpus for node in nodes),
         is_running=True,
     )
 

@@ -1,8 +1,8 @@
-"""The shapes of a run's models, from config.json files that are already on this machine."""
+"""The shapes of a run's models, from their config.json files."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,10 +11,12 @@ from skyrl_core.config.distillation import teachers_of
 from skyrl_core.config.schema import Config
 from skyrl_core.config.validation import rope_scaling
 from skyrl_core.memory.shape import ModelShape, UnknownShapeError, shape_of, shape_of_size
-from skyrl_core.models.source import ModelSource
+from skyrl_core.models.source import ModelSource, first_line
 from skyrl_core.placement.roles import Roles
+from skyrl_core.process import stop_phoning_home
 
 _MAX_CONFIG_BYTES = 2**24
+_HUB_SEC = 10
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,39 @@ class RunShapes:
         return all(each.layers for each in (self.policy, self.reference, self.critic, *self.teachers.values()) if each)
 
 
-def find_shape(name: str, variables: Mapping[str, str] = os.environ) -> ModelShape:
-    """Reads a folder's config.json, or that of a model in the Hub's cache. It may raise `UnknownShapeError`."""
+def find_shape(name: str, variables: Mapping[str, str] = os.environ, *, asks_hub: bool = False) -> ModelShape:
+    """Reads the config.json of a folder, or of a model in the Hub's cache. It may raise `UnknownShapeError`."""
     folder = user_path(name)
     try:
         with ((folder if folder.is_dir() else _cached_folder(name, variables)) / "config.json").open("rb") as file:
-            return shape_of(json.loads(file.read(_MAX_CONFIG_BYTES)))
+            content = file.read(_MAX_CONFIG_BYTES)
+    except OSError:
+        if not asks_hub or folder.is_dir() or name.startswith(("/", ".", "~")):
+            raise UnknownShapeError(f"the config.json of {name} is not on this machine") from None
+        content = _config_on_hub(name)
+    try:
+        return shape_of(json.loads(content))
     except UnknownShapeError as error:
         raise UnknownShapeError(f"the layers of {name} are not known, as {error}") from None
-    except OSError:
-        raise UnknownShapeError(f"the config.json of {name} is not on this machine") from None
     except (ValueError, RecursionError):
         raise UnknownShapeError(f"the config.json of {name} is not JSON") from None
+
+
+def _config_on_hub(name: str) -> bytes:
+    """Asks once, and caches nothing: an offline job would take a cached config.json for the whole model."""
+    stop_phoning_home()
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+    try:
+        url = hf_hub_url(name, "config.json")
+        response = get_session().get(url, headers=build_hf_headers(), timeout=_HUB_SEC, follow_redirects=True)
+        hf_raise_for_status(response)
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        raise UnknownShapeError(
+            f"the config.json of {name} is not on this machine, and the Hub did not give it ({first_line(error)})"
+        ) from None
+    return response.content[:_MAX_CONFIG_BYTES]
 
 
 def _cached_folder(name: str, variables: Mapping[str, str]) -> Path:
@@ -59,15 +82,15 @@ def _cached_folder(name: str, variables: Mapping[str, str]) -> Path:
     return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
 
 
-def named_shapes(config: Config, roles: Roles, variables: Mapping[str, str] = os.environ) -> RunShapes:
-    """Reads the models that the config names, without the network. It may raise `UnknownShapeError`."""
+def named_shapes(config: Config, roles: Roles, find: Callable[[str], ModelShape] = find_shape) -> RunShapes:
+    """Reads the models that the config names. It may raise `UnknownShapeError`."""
     trainer = config.trainer
     if not trainer.policy.model.path:
         raise UnknownShapeError("trainer.policy.model.path is not set")
-    policy = find_shape(trainer.policy.model.path, variables)
+    policy = find(trainer.policy.model.path)
 
     def other(name: str | None, is_used: object) -> ModelShape | None:
-        return find_shape(name, variables) if name and is_used else None
+        return find(name) if name and is_used else None
 
     learner = roles.learner
     teachers = teachers_of(config) if learner and roles.rollout_workers else {}
@@ -81,11 +104,9 @@ def named_shapes(config: Config, roles: Roles, variables: Mapping[str, str] = os
         reference=other(trainer.ref.model.path, learner and learner.uses_reference),
         critic=other(trainer.critic.model.path, learner and learner.has_critic),
         teachers={
-            name: find_shape(str(teacher.model_path), variables)
-            for name, teacher in teachers.items()
-            if teacher.place != "server"
+            name: find(str(teacher.model_path)) for name, teacher in teachers.items() if teacher.place != "server"
         },
-        reward=_if_known(config.rewards.model.path if roles.reward_model else None, variables),
+        reward=_if_known(config.rewards.model.path if roles.reward_model else None, find),
     )
 
 
@@ -118,8 +139,8 @@ def loaded_shapes(model: ModelSource, *, with_layers: bool = True) -> RunShapes:
     )
 
 
-def _if_known(name: str | None, variables: Mapping[str, str] = os.environ) -> ModelShape | None:
+def _if_known(name: str | None, find: Callable[[str], ModelShape] = find_shape) -> ModelShape | None:
     try:
-        return find_shape(name, variables) if name else None
+        return find(name) if name else None
     except UnknownShapeError:
         return None

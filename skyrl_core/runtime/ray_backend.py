@@ -97,7 +97,7 @@ class RayBackend:
                     cpus=int(resources.get("CPU", 0)),
                     gpus=gpus,
                     memory_bytes=int(resources.get("memory", 0)),
-                    gpu_memory_bytes=inspection.survey.memory_bytes,
+                    gpu_sizes=inspection.survey.memory_sizes,
                 )
             )
         return nodes

@@ -38,7 +38,8 @@ def configs(tmp_path_factory):
         config = quick_config([*overrides, f"trainer.policy.model.path={model_folder}"])
         roles = server_roles(config) if name == "tinker" else rl_roles(config)
         model = find_policy(config, engine_size=roles.engine_size)
-        layout = plan_layout(config, [Node(64, gpus, 2**40, 80 * 2**30) for gpus in GPUS.get(name, [8])], model, roles)
+        nodes = [Node(64, gpus, 2**40, (80 * 2**30,)) for gpus in GPUS.get(name, [8])]
+        layout = plan_layout(config, nodes, model, roles)
         settings[name] = engine_settings(config, model, replace(layout, engines_sleep="sleeping" in name))
     (folder / "settings.pickle").write_bytes(pickle.dumps(settings))
     command = [sys.executable, "-m", "tests.support.cuda_configs", folder]

@@ -62,7 +62,7 @@ def test_exit_status_2_with_the_cause(tmp_path, tiny_qwen, hub, override, cause)
 
 
 def gpu_nodes(*gpus):
-    return [Node(64, count, 2**39, 80 * 2**30) for count in gpus]
+    return [Node(64, count, 2**39, (80 * 2**30,)) for count in gpus]
 
 
 def layout(

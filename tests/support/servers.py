@@ -134,6 +134,7 @@ class Hub(_Server):
                 if wanted["oid"] not in self.objects:
                     wanted["actions"] = {"upload": {"href": f"{self.url}/storage/{wanted['oid']}"}}
             return 200, {"transfer": "basic", "objects": objects}
+        line = re.sub(r" /(?=[^/]+/[^/]+/resolve/)", " /models/", line)  # a model's files have no such prefix
         found = re.fullmatch(r"\w+ (?:/api)?/(\w+/[^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", line)
         if not found or found[1] not in self.repos:
             return 404, {}, {"x-error-code": "RepoNotFound"}

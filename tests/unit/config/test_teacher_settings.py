@@ -112,7 +112,7 @@ def test_teachers_and_a_reference_need_room_on_single_nodes():
 def test_a_teacher_on_the_ranks_needs_their_memory():
     policy = ModelSource("", 10**6, 1024, 64, [0], "")
     model = replace(policy, teachers={"default": replace(policy, parameters=10 * 2**30)})
-    nodes = [Node(8, 2, 2**36, gpu_memory_bytes=2**34)]
+    nodes = [Node(8, 2, 2**36, gpu_sizes=(2**34,))]
     with pytest.raises(UserError, match=r"20\.0 GiB for weights"):
         plan_layout(quick_config([TEACHER]), nodes, model)
     plan_layout(quick_config([TEACHER, "teacher.fsdp_config.cpu_offload=true"]), nodes, model)

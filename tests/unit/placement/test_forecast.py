@@ -1,7 +1,12 @@
 """What `check`, `launch` and the start of a run make of the prediction of memory."""
 
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -17,8 +22,10 @@ from skyrl_core.runtime.learner_settings import learner_settings
 from skyrl_core.scheduling.batch import longest_micro_batch
 from tests.support import configs
 from tests.support.configs import quick_config
+from tests.support.jobs import ROOT
 from tests.support.memory import save_config
 from tests.support.recipes import RECIPES, needs_recipes
+from tests.support.servers import Hub, Repo
 
 GIB = 2**30
 ONE, EIGHT, LARGE = (f"+recipe=terminal_bench_{size}gpu" for size in (1, 8, 56))
@@ -56,7 +63,7 @@ def start(arguments, gpus, gib=80, nodes=1, roles_of=training_roles):
     config = quick_config(arguments)
     window = config.generator.engine_init_kwargs.max_model_len
     source = ModelSource(config.trainer.policy.model.path, 10**8, window, 1, [0], "", model_type="qwen3")
-    cluster = [Node(64, gpus, 2**40, gib and gib * GIB)] * nodes
+    cluster = [Node(64, gpus, 2**40, (gib * GIB,) if gib else ())] * nodes
     return config, source, plan_layout(config, cluster, source, roles_of(config))
 
 
@@ -110,6 +117,23 @@ def test_the_32b_recipe_is_warned_of_its_host_memory(capsys, model):
     (warning,) = [line for line in output.splitlines() if "Memory may run out" in line]
     assert re.search(r"the node has 480\.0 GiB.*\(524 GB\) for cpu_offload, .*\(393 GB\) for a checkpoint", warning)
     assert advice_in(output) == ["trainer.policy.fsdp_config.fsdp_size=-1"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "learner_node", "other_node"),
+    [
+        ([EIGHT], 8, None),  # four ranks and four engines
+        (COLOCATED, 16, None),
+        ([LARGE, "check.cluster=gh200_offline"], 4, 4),
+        ([LARGE], 8, 8),  # nodes are taken to have 8 GPUs
+    ],
+)
+def test_host_memory_counts_the_processes_of_every_node(capsys, model, overrides, learner_node, other_node):
+    assert check.main([*overrides, model("Qwen3-8B")]) == 0
+    output = capsys.readouterr().out
+    found = re.findall(r"^ *A (learner node|node without).* (\d+)\.0 GiB \S+ GB\) for processes", output, re.M)
+    expected = {"learner node": learner_node, "node without": other_node}
+    assert dict(found) == {node: str(3 * count) for node, count in expected.items() if count}
 
 
 @pytest.mark.parametrize(
@@ -179,6 +203,20 @@ def test_only_a_sync_over_nccl_needs_its_buffers(model):
     assert "Warning" not in report(*arguments, "generator.weight_sync_backend=gloo")
 
 
+def test_the_hub_is_asked_for_a_models_config_only_to_compare_it_with_a_size(tmp_path):
+    command = [sys.executable, "-m", "entrypoints.check", EIGHT, "trainer.policy.model.path=org/name"]
+    with Hub() as hub:
+        hub.repos["models/org/name"] = Repo(private=True)
+        content = (Path(save_config(tmp_path / "model", "Qwen3-8B")) / "config.json").read_bytes()
+        hub.repos["models/org/name"].files["config.json"] = content
+        variables = os.environ | hub.variables | {"HF_HUB_CACHE": str(tmp_path / "cache")}
+        run = partial(subprocess.run, cwd=ROOT, env=variables, capture_output=True, text=True)
+        assert "It was not checked" in run(command).stdout and not hub.requests
+        refused = run([*command, "check.gpu_memory_gb=40"])
+    assert refused.returncode == 2 and "its GPU has 40.0 GiB" in refused.stderr
+    assert not (tmp_path / "cache").exists()
+
+
 def test_a_cached_model_is_read_and_any_other_is_said_not_to_be_checked(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     arguments = [EIGHT, "trainer.policy.model.path=org/name", "check.gpu_memory_gb=80"]
@@ -221,10 +259,17 @@ def test_passes_fill_the_gpu_and_the_full_check_tries_them(model):
 def test_the_smallest_gpu_decides_how_far_passes_are_filled(model):
     config, source, layout = start([LARGE, model("Qwen3-8B")], gpus=4, nodes=14, gib=64)
     assert not layout.room.is_selective and layout.room.tokens < source.context_window
-    nodes = [Node(64, 4, 2**40, 140 * GIB)] * 14
+    nodes = [Node(64, 4, 2**40, (140 * GIB,))] * 14
     assert plan_layout(config, nodes, source).room.tokens > 2 * source.context_window
-    nodes[5] = replace(nodes[5], gpu_memory_bytes=64 * GIB)
+    nodes[5] = replace(nodes[5], gpu_sizes=(64 * GIB,))
     assert plan_layout(config, nodes, source).room == layout.room
+
+
+def test_a_small_gpu_for_the_display_does_not_get_a_job_refused(model):
+    config, source, _ = start([ONE, model("Qwen3-1.7B")], gpus=1)
+    assert not plan_layout(config, [Node(64, 1, 2**40, (6 * GIB, 80 * GIB))], source).memory_warnings
+    with pytest.raises(UserError, match="does not fit in memory"):
+        plan_layout(config, [Node(64, 1, 2**40, (6 * GIB,))], source)
 
 
 @pytest.mark.parametrize(

@@ -42,5 +42,5 @@ def test_the_survey_reads_nvidia_smi_and_torchs_build(tmp_path, monkeypatch, scr
     monkeypatch.setenv("PATH", str(tmp_path))
     survey = survey_gpus()
     assert survey.gpus == expected
-    assert survey.memory_bytes == (H100.memory_bytes if expected else None)
+    assert survey.memory_sizes == ((H100.memory_bytes,) if expected else ())
     assert torch.version.cuda.startswith(f"{survey.torch_cuda}.")
