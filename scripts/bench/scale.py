@@ -127,22 +127,23 @@ def terminus(folder, model, tokenizer, size):
     return ["a trial's CPU time"] * (cost > 1) + ["sandboxed trials"] * (rewards.count(1) != size)
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--sizes", type=int, nargs="*", default=[675, 6750])
-parser.add_argument("--minutes", type=float, default=10)
-parser.add_argument("--trials", type=int, default=128)
-arguments = parser.parse_args()
-stop_phoning_home()
-root = Path(tempfile.mkdtemp(prefix="scale-"))
-print(f"Run folders: {root}")
-words = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-shape = {"vocab_size": len(words), "max_position_embeddings": 32768, "eos_token_id": words.eos_token_id}
-words.save_pretrained(tiny := save_tiny_model(root / "model", "qwen3", **shape))
-misses = []
-for episodes in arguments.sizes:
-    (root / str(episodes)).mkdir()
-    misses += hold(root / str(episodes), tiny, words, episodes, arguments.minutes)
-if arguments.trials:
-    (root / "terminus").mkdir()
-    misses += terminus(root / "terminus", tiny, words, arguments.trials)
-sys.exit(f"Missed: {', '.join(misses)}" if misses else 0)
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="*", default=[675, 6750])
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--trials", type=int, default=128)
+    arguments = parser.parse_args()
+    stop_phoning_home()
+    root = Path(tempfile.mkdtemp(prefix="scale-"))
+    print(f"Run folders: {root}")
+    words = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    shape = {"vocab_size": len(words), "max_position_embeddings": 32768, "eos_token_id": words.eos_token_id}
+    words.save_pretrained(tiny := save_tiny_model(root / "model", "qwen3", **shape))
+    misses = []
+    for episodes in arguments.sizes:
+        (root / str(episodes)).mkdir()
+        misses += hold(root / str(episodes), tiny, words, episodes, arguments.minutes)
+    if arguments.trials:
+        (root / "terminus").mkdir()
+        misses += terminus(root / "terminus", tiny, words, arguments.trials)
+    sys.exit(f"Missed: {', '.join(misses)}" if misses else 0)

@@ -11,7 +11,7 @@ from entrypoints.main import main
 from skyrl_core.rollout.environment import Failure, Outcome
 from skyrl_core.runtime import fleet
 from skyrl_core.runtime.engine_actor import EngineActor
-from skyrl_core.runtime.learner_actor import RankActor
+from skyrl_core.runtime.learner_actor import RankActor, StartReport
 from skyrl_core.training import rollout_source
 from skyrl_core.trajectory import Reply, Task
 from tests.support.stand_ins import VersionsOnly, use_stand_ins
@@ -82,10 +82,13 @@ class IdleRank:
     def open_rendezvous(self, *_):
         return "", 0
 
-    def train(self, *_):
-        return {"policy/updated": 1, "policy/entropy": 1.0, "policy/trained_tokens": 1}
+    def start(self, *_):
+        return StartReport(fast_paths="", notices=[])
 
-    start = ping = export = open_rendezvous
+    def train(self, *_):
+        return {"policy/updated": 1, "policy/entropy": 1.0, "policy/grad_norm": 1.0, "policy/trained_tokens": 1}
+
+    ping = export = open_rendezvous
 
 
 if __name__ == "__main__":
