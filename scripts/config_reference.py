@@ -52,7 +52,8 @@ def meaning(setting: Setting) -> str:
 def _conditions(setting: Setting) -> str:
     if not setting.description:  # the key never acts, and its meaning says so
         return ""
-    return "; ".join(condition.when or condition.reason for condition in setting.markers(UnusedIf))
+    conditions = (condition.when or condition.reason for condition in setting.markers(UnusedIf))
+    return "; ".join(dict.fromkeys(conditions))
 
 
 def _row(*cells: str) -> str:

@@ -191,7 +191,10 @@ class Algorithm(Section):
     loss_reduction: Literal[
         "token_mean", "sequence_mean", "seq_mean_token_sum_norm", "seq_mean_token_sum_norm_global"
     ] = "token_mean"
-    """The reduction decides how token losses are weighted over the whole batch."""
+    """This [reduction](architecture.md#the-objective) weights the token losses over the whole batch.
+
+    It is `token_mean`, `sequence_mean`, `seq_mean_token_sum_norm` or `seq_mean_token_sum_norm_global`.
+    """
     eps_clip_low: Annotated[Share, _FOR_CLIPPED_LOSSES, _NEEDS_MOVING_RATIO] = 0.2
     """A token's probability ratio is clipped below at 1 minus this."""
     eps_clip_high: Annotated[NonNegativeFloat, _FOR_CLIPPED_LOSSES, _NEEDS_MOVING_RATIO] = 0.2
@@ -203,7 +206,10 @@ class Algorithm(Section):
     cispo_max_ratio: Annotated[float, Field(ge=1), _for_losses("cispo"), _NEEDS_MOVING_RATIO] = 4.0
     """`cispo` weighs a token by its probability ratio, but by at most this."""
     clip_reference: Literal["learner", "sampler"] = "learner"
-    """The probability ratio is taken against the learner's logprob at the start of the step, or the sampler's."""
+    """With `learner`, the probability ratio is taken against the learner's logprob at the start of the step.
+
+    With `sampler`, it is taken against that of the engine which sampled the token.
+    """
     use_tis: Annotated[bool, _NEEDS_LEARNER_AS_REFERENCE] = True
     """Truncated importance sampling weights each token by the learner's probability over the engine's."""
     tis_imp_ratio_cap: Annotated[PositiveFloat, _NEEDS_LEARNER_AS_REFERENCE, needs("use_tis")] = 2.0

@@ -126,9 +126,9 @@ class Generator(Section):
     inference_engine_tensor_parallel_size: PositiveInt = 4
     """Each engine has this many GPUs, all on one node. Without GPUs, it has this many processes."""
     inference_engine_data_parallel_size: Annotated[PositiveInt, LEAVES_TRAINING_ALONE] = 1
-    """Each engine has this many times the GPUs. They all serve as tensor-parallel ranks."""
+    """This multiplies each engine's number of GPUs, all of which serve as tensor-parallel ranks."""
     inference_engine_pipeline_parallel_size: Annotated[PositiveInt, LEAVES_TRAINING_ALONE] = 1
-    """Each engine has this many times the GPUs. They too serve as tensor-parallel ranks."""
+    """This multiplies each engine's number of GPUs. They form no pipeline, and all serve as tensor-parallel ranks."""
     inference_engine_expert_parallel_size: Annotated[PositiveInt, _FOR_LOCAL_ENGINES, LEAVES_TRAINING_ALONE] = 1
     """Above 1, each of an engine's GPUs holds whole experts. It must then be the tensor size times the data size."""
     inference_engine_decode_context_parallel_size: Annotated[

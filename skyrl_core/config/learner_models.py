@@ -27,7 +27,7 @@ _NEEDS_SEPARATE_REFERENCE = UnusedIf(
 _NEEDS_RECORDED_ROUTING = UnusedIf(
     "the policy does not replay, so no routing is recorded",
     lambda run: run.section.moe_router_replay and not run.config.replays_routing,
-    when="the policy's moe_router_replay is off",
+    when="it is set for the reference but not for the policy",
 )
 _FOR_MEGATRON = UnusedIf("trainer.strategy is not megatron", lambda run: run.config.trainer.strategy != "megatron")
 _NOT_FOR_MEGATRON = UnusedIf(
@@ -91,7 +91,7 @@ class Fsdp(Section):
     """How FSDP2 shards a model over the learner's ranks."""
 
     cpu_offload: Annotated[bool, NEEDS_GPU] = False
-    """Weights, gradients and optimiser state are kept in host memory."""
+    """The model's weights, and any gradients and optimiser state, are kept in host memory."""
     reshard_after_forward: bool = True
     """A layer's gathered weights are freed after its forward pass."""
     fsdp_size: Annotated[int, _NOT_FOR_MEGATRON] = -1
@@ -100,13 +100,19 @@ class Fsdp(Section):
     With -1 all ranks do. Fewer than all gives hybrid sharding (HSDP).
     """
     context_parallel_size: Annotated[PositiveInt, _NOT_FOR_MEGATRON] = 1
-    """This many ranks divide each micro-batch's tokens. The reference's only counts towards its shards."""
+    """For the policy, this many ranks divide each micro-batch's tokens.
+
+    For a reference or a teacher, the number only counts towards its shards.
+    """
     cp_style: Annotated[str, _NO_RING] = "ring_sdpa"
     cp_rotate_method: Annotated[str, _NO_RING] = "allgather"
     expert_model_parallel_size: Annotated[PositiveInt, _NOT_FOR_MEGATRON] = 1
     """This many ranks divide each layer's experts. The number must divide the experts."""
     moe_router_replay: Annotated[bool, NOT_IN_FINE_TUNING, _NEEDS_RECORDED_ROUTING] = False
-    """The model sends each token to [the experts that the engine chose](models.md#router-replay) for it."""
+    """The model sends each token to [the experts that the engine chose](models.md#router-replay) for it.
+
+    It is refused for a teacher, which chooses its own experts.
+    """
     moe_grouped_gemm: bool = True
     """A layer's experts run in one grouped matrix product. Otherwise they run one after another, which is slower."""
     ep_comm_backend: Annotated[str, NeverUsed("tokens always reach their experts by torch's all-to-all")] = "torch"

@@ -83,7 +83,7 @@ class Overlong(Section):
     max_tokens: PositiveInt | None = None
     """The length penalty is full at this many tokens, from an episode's first sampled token to its last.
 
-    Null holds the episode's longest reply against a reply's limit instead.
+    With null, the penalty goes by the episode's longest reply, and is full at a reply's length limit.
     """
     factor: NonNegativeFloat = 1.0
     """The full length penalty takes this much off the reward."""

@@ -69,7 +69,7 @@ _FOR_DAYTONA = UnusedIf(
 _NOT_FOR_BUBBLEWRAP = UnusedIf(
     "bubblewrap does not limit CPUs", lambda run: run.section.sandbox == "bubblewrap", when="the sandbox is bubblewrap"
 )
-_WITHOUT_SEVERAL_AGENTS = UnusedIf("agents names the agents", lambda run: run.section.agents)
+_WITHOUT_SEVERAL_AGENTS = UnusedIf("harbor.agents is set", lambda run: run.section.agents)
 _FOR_AGENTS_BEHIND_A_PROVIDER = UnusedIf(
     "no agent needs it to reach the gateway",
     lambda run: (
@@ -223,7 +223,7 @@ class Harbor(Section):
     enable_reward_shaping: bool = False
     """The reward that `reward_shaper` computes replaces the verifier's."""
     reward_shaper: Annotated[Literal[TestShaper, TranscriptShaper, "composite"], _NEEDS_SHAPING] = "pass_ratio"
-    """This shaper computes the reward, by its formula in [rewards.md](algorithms.md#rewards)."""
+    """This shaper computes the reward, by [its formula](algorithms.md#shaping)."""
     reward_parser: Annotated[Literal["pytest", "unittest", "jest", "generic"] | None, _FOR_TEST_OUTPUT] = None
     """A shaper reads the tests' output as that of `pytest`, `unittest`, `jest` or `generic`. Null detects it."""
     reward_shaping_fallback: Annotated[bool, _FOR_TEST_OUTPUT] = True

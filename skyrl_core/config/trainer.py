@@ -79,12 +79,13 @@ _NEEDS_TRACKER = UnusedIf(
 _ALWAYS_PACKED = UnusedIf(
     "context and tensor parallelism divide one packed row",
     lambda run: not run.section.use_sample_packing and run.section.packs_samples,
-    when="it is off, with context or tensor parallelism",
+    when="it is false and there is context or tensor parallelism, which always packs",
 )
 _NEEDS_PACKING = UnusedIf("use_sample_packing is off", lambda run: not run.section.packs_samples)
 _NEEDS_CHECKPOINTING = needs("gradient_checkpointing", "gradient_checkpointing is off")
 _CRITIC_SHARES_RANKS = NeverUsed("the critic lives in the policy's ranks")
-_LEARNER_DECIDES = NeverUsed("the learner checkpoints without re-entry and attention_kernel names its kernel")
+_NO_REENTRY = NeverUsed("the learner always checkpoints without re-entry")
+_KERNEL_IS_NAMED = NeverUsed("trainer.attention_kernel chooses the kernel")
 
 
 class Placement(Section):
@@ -237,7 +238,7 @@ class Trainer(Section):
     train_batch_size: PositiveInt = 1024
     """A step trains on this many groups, or in fine-tuning on this many conversations."""
     policy_mini_batch_size: Annotated[PositiveInt | None, NOT_IN_FINE_TUNING] = None
-    """An update trains on this many groups. The number must divide `train_batch_size`, which null stands for."""
+    """An update trains on this many groups. The number must divide `train_batch_size`. Null means the whole batch."""
     update_epochs_per_batch: Annotated[PositiveInt, NOT_IN_FINE_TUNING] = 1
     """A step makes this many passes over its mini-batches."""
     micro_train_batch_size_per_gpu: PositiveInt | None = None
@@ -269,11 +270,11 @@ class Trainer(Section):
     """The layers' norms, RoPE and MLPs are [compiled](scaling.md#fast-paths-on-a-gpu). `auto` does so on GPUs."""
     attention_kernel: Annotated[Literal["auto", "flash4", "flash3", "flash2"], _NEEDS_PACKING] = "auto"
     """Packed rows use this FlashAttention on a GPU. `auto` takes the newest that is installed and proves right."""
-    gradient_checkpointing_use_reentrant: Annotated[bool, _LEARNER_DECIDES] = False
+    gradient_checkpointing_use_reentrant: Annotated[bool, _NO_REENTRY] = False
     use_sample_packing: Annotated[bool, _ALWAYS_PACKED] = True
     """A micro-batch runs as one row. Otherwise, and for models that cannot be packed, sequences are padded."""
-    flash_attn: Annotated[bool, _LEARNER_DECIDES] = True
-    attn_backend: Annotated[str, _LEARNER_DECIDES] = "auto"
+    flash_attn: Annotated[bool, _KERNEL_IS_NAMED] = True
+    attn_backend: Annotated[str, _KERNEL_IS_NAMED] = "auto"
     max_prompt_length: Annotated[PositiveInt, LIMITED_BY_GATEWAY] = 512
     eval_before_train: Annotated[bool, NEEDS_VALIDATION] = True
     """The untrained model is evaluated, as step 0."""
@@ -304,7 +305,10 @@ class Trainer(Section):
     ckpt_path: str | None = None
     """Checkpoints go to this folder. Null means `checkpoints/` in the run's folder."""
     max_ckpts_to_keep: Annotated[int, _NEEDS_CHECKPOINTS] = 2
-    """This many checkpoints are kept, and one of them is from before a fall of entropy. 0 or less keeps all."""
+    """This many [checkpoints](runs.md#checkpoints) are kept. 0 or less keeps all.
+
+    With two or more, if the entropy has halved, one of them is the last from before that.
+    """
     resume_mode: Literal["latest", "none", "from_path"] | None = "latest"
     """`latest` resumes the newest usable checkpoint if there is one, and `from_path` the one at `resume_path`.
 

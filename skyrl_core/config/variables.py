@@ -56,7 +56,7 @@ class Container(Section):
 
     sif: str | None = None
     extra_env: Annotated[Variables, UsedDespite(HOLDS_ORIGINAL_STACK)] = {}
-    """These variables are set as those of the top-level `extra_env` are, which win."""
+    """These variables are set like those of the top-level `extra_env`, whose value wins where both name one."""
 
 
 def as_text(*sections: dict[str, _Value]) -> dict[str, str]:
