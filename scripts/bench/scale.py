@@ -106,6 +106,7 @@ def terminus(folder, model, tokenizer, size):
         f"data.train_data=[{folder / 'tasks'}]",
         KEEP_UNSOUND,
         f"trainer={{epochs:1,train_batch_size:{size // 8},policy_mini_batch_size:null}}",
+        "trainer.watchdog.max_steps_without_signal=null",  # every trial gets the same reward
         "generator.num_rollout_workers=2",
         f"{HARBOR}={{max_episodes:{TURNS},override_timeout_sec:3600}}",
     ]
