@@ -100,7 +100,7 @@ class Fsdp(Section):
     With -1 all ranks do. Fewer than all gives hybrid sharding (HSDP).
     """
     context_parallel_size: Annotated[PositiveInt, _NOT_FOR_MEGATRON] = 1
-    """For the policy, this many ranks divide each micro-batch's tokens.
+    """This many of the policy's ranks divide each micro-batch's tokens.
 
     For a reference or a teacher, the number only counts towards its shards.
     """
