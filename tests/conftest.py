@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -24,6 +25,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Starts one fork server, which xdist's workers share. A GPU's libraries do not survive a fork."""
+    # A shell's `&` has SIGINT ignored, and the programs that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(config, "workerinput") and not shutil.which("nvidia-smi"):
         stack = ExitStack()
         config.add_cleanup(stack.close)
