@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Starts one fork server, which xdist's workers share. A GPU's libraries do not survive a fork."""
+    """Restores SIGINT, and starts one fork server for xdist's workers. A GPU's libraries do not survive a fork."""
     # A shell's `&` has SIGINT ignored, and the programs that the tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(config, "workerinput") and not shutil.which("nvidia-smi"):
