@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -48,18 +48,29 @@ def is_listening(port):
         return not probe.connect_ex((HOST, port))
 
 
+@contextmanager
+def reserved(port):
+    """Yields the port, or a free one for 0, and holds it so that only a server which is told it can listen there.
+
+    Gym's servers take many seconds to bind theirs, in which Linux could give a released port to another program.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((HOST, port))
+        yield holder.getsockname()[1]
+
+
 def serve(head_port, policy_port):
     config = {"dry_run": False, "head_server": {"host": HOST, "port": head_port}}
     commands, ports = {"head": ["-c", HEAD]}, [head_port]
-    with ExitStack() as reserved:
-        reserved.enter_context(socket.create_server((HOST, head_port)))
+    with ExitStack() as running:
+        running.enter_context(reserved(head_port))
         for name, (role, implementation, settings) in servers(policy_port).items():
-            ports.append(reserved.enter_context(socket.create_server((HOST, 0))).getsockname()[1])
+            ports.append(running.enter_context(reserved(0)))
             config[name] = {
                 role: {implementation: settings | {"entrypoint": "app.py", "host": HOST, "port": ports[-1]}}
             }
             commands[name] = [PACKAGES / role / implementation / "app.py"]
-    with ExitStack() as running:
         folder, processes = running.enter_context(tempfile.TemporaryDirectory()), {}
         for name, command in commands.items():
             variables = os.environ | {"NEMO_GYM_CONFIG_PATH": name, "NEMO_GYM_CONFIG_DICT": json.dumps(config)}

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from skyrl_core.ports import reserved_port
 from skyrl_core.process import collect_less_often, stop_phoning_home
 from tests.support.fork_server import fork_server
 
@@ -46,6 +47,13 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems():
     gc.freeze()  # or every collection walks torch's and litellm's objects
+
+
+@pytest.fixture
+def reserve_port():
+    """A function that returns a port on loopback, which no other test is given until this one ends."""
+    with ExitStack() as held:
+        yield lambda: held.enter_context(reserved_port("127.0.0.1"))
 
 
 @pytest.fixture(scope="session")

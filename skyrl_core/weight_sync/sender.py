@@ -1,6 +1,5 @@
 """The learner's end of vLLM's weight transfer."""
 
-import socket
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -10,6 +9,7 @@ from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactor
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
 import skyrl_core.weight_sync.nccl  # noqa: F401  (which gives joining its deadline)
+from skyrl_core.ports import reserved_port
 from skyrl_core.weight_sync.abort import AbortSignal
 from skyrl_core.weight_sync.gloo import GlooInitInfo
 from skyrl_core.weight_sync.ipc import shared_chunks
@@ -79,13 +79,12 @@ class BroadcastSender:
             self._transfer.shutdown()
         engines = [engine for engine in engines if engine]
         self._client = _TransferClient(engines, self._engine_size, abort_signal)
-        with socket.create_server((self._host, 0)) as placeholder:  # vLLM insists on binding the port itself
-            port = placeholder.getsockname()[1]
         members = 1 + len(engines) * self._engine_size
-        info = _INIT_INFO[self._transport](
-            master_address=self._host, master_port=port, world_size=members, rank=self._rank
-        )
-        self._transfer = WeightTransferTrainerFactory.trainer_init(info, client=self._client, source=self._weights)
+        with reserved_port(self._host) as port:  # vLLM insists on binding the port itself
+            info = _INIT_INFO[self._transport](
+                master_address=self._host, master_port=port, world_size=members, rank=self._rank
+            )
+            self._transfer = WeightTransferTrainerFactory.trainer_init(info, client=self._client, source=self._weights)
 
     def send(self, version: int, abort_signal: AbortSignal) -> None:
         """Sends all weights to the paused engines. After a failure, the ranks are in step but must connect again."""

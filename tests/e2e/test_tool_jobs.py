@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -110,9 +109,8 @@ async def test_documents_with_gemmas_template_and_stop_tokens(tmp_path, taught, 
 
 
 @pytest.mark.skipif(not (GYM_VENV / "installed").exists(), reason="scripts/nemo_gym has not installed Gym")
-async def test_real_gym_servers(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        head, policy = (placeholder.getsockname()[1] for placeholder in (one, other))
+async def test_real_gym_servers(tmp_path, reserve_port):
+    head, policy = reserve_port(), reserve_port()
     rows, log = tmp_path / "rows.jsonl", tmp_path / "gym.log"
     command = [ROOT / "scripts/nemo_gym", f"--head-port={head}", f"--policy-port={policy}", f"--rows={rows}"]
     with log.open("w") as file:

@@ -85,9 +85,8 @@ async def check_as_a_teacher(folder, url, served, other):
     assert distillation_error(folder, config, scored, served) < 1e-4
 
 
-async def test_training_against_a_running_server(tmp_path, tiny_qwen, tiny_llama):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
+async def test_training_against_a_running_server(tmp_path, tiny_qwen, tiny_llama, reserve_port):
+    port = reserve_port()
     remote = ["generator.run_engines_locally=false", f"generator.remote_inference_engine_urls=[127.0.0.1:{port}]"]
     overrides = tiny_job(tmp_path, tiny_qwen, *SHORT, *remote, ONLY_TOP_P)
 

@@ -26,10 +26,9 @@ def row(**params):
 
 
 @pytest.fixture
-async def gym(tmp_path):
+async def gym(tmp_path, reserve_port):
     """A row's `Answer` is laid over the agent's, and its `act` makes the agent misbehave."""
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        policy_port = placeholder.getsockname()[1]
+    policy_port = reserve_port()
     posted, listener = [], socket.create_server(("127.0.0.1", 0))
     port, policy = listener.getsockname()[1], f"http://127.0.0.1:{policy_port}/v1/chat/completions"
 
