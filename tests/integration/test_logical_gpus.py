@@ -41,10 +41,13 @@ def placed(tmp_path_factory, tiny_qwen):
     folder = tmp_path_factory.mktemp("placed")
     model = find_model(quick_config([f"trainer.policy.model.path={tiny_qwen}"]))
     (folder / "model.pickle").write_bytes(pickle.dumps(model))
-    command = [sys.executable, "-m", "tests.support.logical_gpus", folder]
-    result = subprocess.run(command, cwd=ROOT, env=cold(), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-6000:]
-    return json.loads(result.stdout.splitlines()[-1])
+    found = {}
+    for gpus in ("8", "56"):  # Ray keeps its token for good, so each private cluster needs a process
+        command = [sys.executable, "-m", "tests.support.logical_gpus", folder, gpus]
+        result = subprocess.run(command, cwd=ROOT, env=cold(), capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[-6000:]
+        found |= json.loads(result.stdout.splitlines()[-1])
+    return found
 
 
 def of_role(actors, role):
@@ -66,11 +69,11 @@ def test_a_colocated_engines_processes_get_their_ranks_gpus_in_order(placed):
     assert [engine["shares"] for engine in engines] == [gpus[:2], gpus[2:]]
 
 
-def test_the_56_gpu_recipe_fills_7_nodes_and_keeps_each_shard_group_on_one(placed):
+def test_the_56_gpu_recipe_fills_14_nodes_and_keeps_each_shard_group_on_one(placed):
     ranks, engines = (of_role(placed["56"], role) for role in ("learner", "engine"))
     for group in (ranks[:4], ranks[4:]):
         assert len({rank["node"] for rank in group}) == 1
-    assert list(Counter(actor["node"] for actor in ranks + engines).values()) == [8] * 7
+    assert list(Counter(actor["node"] for actor in ranks + engines).values()) == [4] * 14
     started = [(actor["node"], actor["gpus"]) for actor in ranks + engines if "gpus" in actor]
     assert len(set(started)) == len(started) == 10
-    assert {gpus for _, gpus in started} <= set("01234567")
+    assert {gpus for _, gpus in started} <= set("0123")

@@ -1,8 +1,8 @@
-"""Starts the real fleet of each GPU recipe on a real Ray, whose nodes count GPUs that are not there.
+"""Starts the real fleet of a GPU recipe on a real Ray, whose nodes count GPUs that are not there.
 
 It prints where each actor is, as JSON. An actor's process only reports its node and its variables.
 
-usage: python -m tests.support.logical_gpus FOLDER    (it reads the model's description from model.pickle)
+usage: python -m tests.support.logical_gpus FOLDER 8|56    (it reads the model's description from model.pickle)
 """
 
 import asyncio
@@ -19,6 +19,7 @@ COLOCATED = [
     "trainer.placement.colocate_all=true",
     "generator={num_inference_engines:2,inference_engine_tensor_parallel_size:2}",
 ]
+NODES = {"8": [8], "56": [4] * 14}
 STARTED_OF_56 = {*(f"learner-{rank}" for rank in range(8)), "engine-0", "engine-47"}
 
 
@@ -111,20 +112,22 @@ def add_node(gpus):
     return Node(parameters, head=False, shutdown_at_exit=False, spawn_reaper=False)
 
 
-def main(folder):
+def main(folder, gpus):
     model = pickle.loads((folder / "model.pickle").read_bytes())
     with ray_cluster() as backend:
 
         def placed(*overrides, **options):
-            return asyncio.run(place(backend, model, folder, overrides, **options))
+            return asyncio.run(
+                place(backend, model, folder, [f"+recipe=terminal_bench_{gpus}gpu", *overrides], **options)
+            )
 
-        nodes = [add_node(8)]
-        found = {"8": placed("+recipe=terminal_bench_8gpu")}
-        found["colocated"] = placed("+recipe=terminal_bench_8gpu", *COLOCATED)
-        nodes += map(add_node, [8] * 6)  # half as many as the recipe's, since each node costs seconds
-        found["56"] = placed("+recipe=terminal_bench_56gpu", has_process=lambda name: name in STARTED_OF_56)
+        _nodes = [add_node(size) for size in NODES[gpus]]
+        if gpus == "8":
+            found = {"8": placed(), "colocated": placed(*COLOCATED)}
+        else:
+            found = {"56": placed(has_process=lambda name: name in STARTED_OF_56)}
     print(json.dumps(found))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])
