@@ -1,7 +1,8 @@
-"""Keeps a GPU engine from fetching kernels as it starts."""
+"""Keeps a GPU engine from fetching kernels as it starts, and from choosing those that it then lacks."""
 
 import os
 from importlib.util import find_spec
+from typing import Any
 
 
 def keep_kernels_local() -> None:
@@ -11,5 +12,30 @@ def keep_kernels_local() -> None:
     for that, so the toolkit is hidden, and the engine runs as on a machine that has none.
     """
     if find_spec("flashinfer_cubin") is None:
-        os.environ["CUDA_HOME"] = os.devnull
+        os.environ["CUDA_HOME"] = "/nonexistent"
         os.environ.setdefault("FLASHINFER_CUBINS_REPOSITORY", "nowhere")  # vLLM would still see whether it answers
+        os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
+
+
+def pass_over_missing_attention() -> None:
+    """Takes FlashInfer out of vLLM's choice of attention, if it has no kernels. Call it in the model's process.
+
+    vLLM asks only whether the package imports. It would choose it on Blackwell, and for an FP8 cache on Ampere, and
+    then fail to compile it.
+    """
+    from vllm.platforms import current_platform
+    from vllm.utils.flashinfer import has_flashinfer
+
+    if not current_platform.is_cuda() or has_flashinfer():
+        return
+    from vllm.platforms import cuda
+    from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+
+    preferred = cuda._get_backend_priorities
+
+    def without_flashinfer(*arguments: Any, **keywords: Any) -> list[Any]:
+        return [backend for backend in preferred(*arguments, **keywords) if "FLASHINFER" not in backend.name]
+
+    cuda._get_backend_priorities = without_flashinfer
+    for prefill in (MLAPrefillBackendEnum.FLASHINFER, MLAPrefillBackendEnum.TRTLLM_RAGGED):
+        prefill.get_class().is_available = staticmethod(lambda: False)

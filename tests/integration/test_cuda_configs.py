@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -68,3 +69,12 @@ def test_a_planted_bad_argument_is_refused(configs, name, cause):
 
 def test_a_cuda_toolkit_does_not_make_an_engine_fetch_flashinfers_kernels(configs):
     assert configs["uses_flashinfer"] == [True, False]
+
+
+def test_no_gpu_gets_an_attention_whose_kernels_are_not_there(configs):
+    vllms_own, ours = configs["attention"]
+    missing = re.compile("FlashInfer|Trtllm")
+    assert {case for case in vllms_own if missing.search(vllms_own[case])} >= {"A100 fp8", "B200 heads", "B200 prefill"}
+    for case, backend in ours.items():
+        assert not missing.search(backend), case
+        assert backend == vllms_own[case] or missing.search(vllms_own[case])

@@ -12,9 +12,11 @@ import pickle
 import re
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 NO_DEVICE = 100
 
@@ -65,6 +67,34 @@ def describe(settings):
     }
 
 
+def chosen_attention():
+    """What vLLM chooses by itself: for keys in heads, for latent ones, and for the prefill of latent ones."""
+    import torch
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.attention.backends.mla.prefill.base import MLADimensions
+    from vllm.v1.attention.backends.mla.prefill.selector import MLAPrefillSelectorConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    with patch("torch.empty"), patch("vllm.utils.platform_utils.num_compute_units"):  # the import takes GPU memory
+        import_module("vllm.v1.attention.backends.mla.cutlass_mla")
+    chosen = {}
+    for gpu, major in {"A100": 8, "H100": 9, "B200": 10}.items():
+        capability = staticmethod(lambda *_, major=major, **__: DeviceCapability(major, 0))
+        with (
+            patch.object(type(current_platform), "get_device_capability", capability),
+            set_current_vllm_config(VllmConfig()),
+        ):
+            for name, size, cache in [("heads", 128, "auto"), ("fp8", 128, "fp8"), ("latent", 576, "auto")]:
+                wanted = AttentionSelectorConfig(size, torch.bfloat16, cache, None, use_mla=name == "latent")
+                chosen[f"{gpu} {name}"] = current_platform.get_attn_backend_cls(None, wanted, 32).rpartition(".")[2]
+            sizes = MLADimensions(qk_nope_head_dim=192, qk_rope_head_dim=64, v_head_dim=256)
+            wanted = MLAPrefillSelectorConfig(dtype=torch.bfloat16, mla_dimensions=sizes)
+            chosen[f"{gpu} prefill"] = current_platform.get_mla_prefill_backend_cls(wanted).__name__
+    return chosen
+
+
 def main(folder):
     from skyrl_core.inference.kernels import keep_kernels_local
 
@@ -84,8 +114,11 @@ def main(folder):
     flashinfer.has_flashinfer.cache_clear()
     keep_kernels_local()
     uses_flashinfer.append(flashinfer.has_flashinfer())
+    attention = [chosen_attention()]
     found = {name: describe(each) for name, each in pickle.loads((folder / "settings.pickle").read_bytes()).items()}
-    (folder / "configs.json").write_text(json.dumps(found | {"uses_flashinfer": uses_flashinfer}))
+    attention.append(chosen_attention())  # now that the worker's extension has been imported
+    found |= {"uses_flashinfer": uses_flashinfer, "attention": attention}
+    (folder / "configs.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
