@@ -43,7 +43,8 @@ class GlooCommunicator:
 
     def broadcast(self, tensor: torch.Tensor, src: int, stream: object = None) -> None:
         """Copies rank `src`'s tensor into every other rank's, by way of host memory. `destroy` can end the wait."""
-        staged = tensor.cpu()
+        is_only_filled = self.rank != src and not tensor.is_cpu
+        staged = torch.empty_like(tensor, device="cpu") if is_only_filled else tensor.cpu()
         group = self._group
         if group is None:
             raise RuntimeError("the gloo transfer was aborted")
@@ -55,7 +56,7 @@ class GlooCommunicator:
             with suppress(RuntimeError):
                 work.wait(_POLL)
         work.wait()
-        if staged is not tensor and self.rank != src:
+        if is_only_filled:
             tensor.copy_(staged)
 
     def destroy(self) -> None:
