@@ -51,6 +51,8 @@ class Layout:
     kv_cache_bytes: int | None
     engines_sleep: bool = False
     """Engines and ranks do not fit on their shared GPUs at once, so each side leaves them while the other works."""
+    rank_gpu_share: float | None = None
+    """The share of its GPU that a rank must keep within, where an engine that stays awake counts on the rest."""
     spare_cpus: int = 0
     """The other cores of a node, which its engines may use while those are idle."""
     room: Room | None = None
@@ -163,9 +165,12 @@ def plan_layout(config: Config, nodes: Sequence[Node], model: ModelSource, roles
         return layout
     _check_gpus(nodes, layout)
     check = check_memory(config, roles, loaded_shapes(model), _hardware(nodes, shares_gpus))
+    # With a stated cache, an engine may take far less than its share.
+    engine_keeps_share = shares_gpus and not check.forecast.engines_sleep and not cache
     return replace(
         layout,
         engines_sleep=check.forecast.engines_sleep,
+        rank_gpu_share=1 - config.generator.gpu_memory_utilization if engine_keeps_share else None,
         room=check.forecast.room,
         memory_lines=tuple(check.lines),
         memory_warnings=tuple(check.warnings),

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # gloo raises a plain RuntimeError, and torch's checkpoints wrap an error in their own. So only the text tells.
 _BROKEN_COLLECTIVE = re.compile(r"gloo|NCCL|Dist(Network|Backend)Error|Actor\w+Error|EngineDeadError|by peer")
+# What CUDA takes in a process, beside the memory that torch counts.
+_LEAST_CONTEXT_BYTES = 2**29
 
 
 class PeerLostError(ActorLostError):
@@ -95,6 +97,7 @@ class RankActor:
         if self._layout.roles.engines and not self._config.uses_lora:
             self._prepare_to_send()
         restore_cudnn_attention()
+        self._cap_memory()
         paths = self._learner.fast_paths
         return StartReport(paths.summary(), paths.notices)
 
@@ -113,6 +116,14 @@ class RankActor:
             trainer = self._config.trainer
             backend = "cuda:nccl,cpu:gloo" if trainer.offloads(trainer.policy) else "nccl"
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=ranks, timeout=timeout)
+
+    def _cap_memory(self) -> None:
+        """Keeps torch's cache out of the memory that an engine frees after a sync, and needs for its next prefill."""
+        import torch
+
+        if self._layout.rank_gpu_share is not None:
+            context_share = _LEAST_CONTEXT_BYTES / torch.cuda.get_device_properties(0).total_memory
+            torch.cuda.set_per_process_memory_fraction(max(self._layout.rank_gpu_share - context_share, 0.0))
 
     def _build_learner(self) -> None:
         from skyrl_core.runtime.samples import SampleReader

@@ -109,6 +109,16 @@ def test_an_engine_does_not_sleep_where_that_frees_nothing(model):
     assert start(arguments, gpus=1, gib=32)[2].engines_sleep
 
 
+def test_a_rank_is_capped_only_beside_an_awake_engine_that_takes_its_share(model):
+    def share(*arguments):
+        return start([*arguments, model("Qwen3-8B")], gpus=8)[2].rank_gpu_share
+
+    awake = [*COLOCATED, "generator.gpu_memory_utilization=0.3"]
+    assert share(*awake) == 0.7
+    assert share(*awake, f"generator.engine_init_kwargs.kv_cache_memory_bytes={6 * GIB}") is None
+    assert share(*COLOCATED) is share(EIGHT) is None
+
+
 @needs_recipes
 def test_the_32b_recipe_is_warned_of_its_host_memory(capsys, model):
     arguments = [f"rl_config={RECIPES / '64GPU_base_32b.yaml'}", model("Qwen3-32B"), "check.cluster=gh200_offline"]
