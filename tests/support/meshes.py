@@ -179,6 +179,13 @@ def _saved_and_loaded(folder, output):
     return states
 
 
+def _group_timeouts(folder):
+    learner = _learner(folder, Mesh(max_shards=2), timeout_sec=4321)
+    mesh = next(learner.model.parameters()).device_mesh
+    dist.destroy_process_group(learner.state._group)
+    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in mesh.get_all_groups()]
+
+
 def run_cases(rank, output, models, families):
     """`models` has the folders of `dense`, `moe`, `hybrid` and `reference`, and `families` further ones by name."""
     torch.set_num_threads(1)
@@ -190,6 +197,7 @@ def run_cases(rank, output, models, families):
     for name, folder in families.items():
         results[name] = _gradient_and_step(_learner(folder, SPLIT))
     results["one by one"] = _gradient_and_step(_learner(models["moe"], Mesh(experts=4), grouped_experts=False))
+    results["timeouts"] = _group_timeouts(models["dense"])
     results["replicas"] = _with_replicas(models["moe"])
     results["fast paths"] = _with_one_ranks_compiler_failing(models["hybrid"])
     results["reference and critic"] = _with_reference_and_critic(models["hybrid"], models["reference"])

@@ -164,3 +164,7 @@ def test_the_ranks_shares_of_a_background_export_are_the_very_files_of_a_plain_o
     behind = {path.name: path.read_bytes() for path in (output / "behind").iterdir()}
     assert sum(name.endswith(".safetensors") for name in plain) > 4  # so every rank has written some
     assert behind == plain
+
+
+def test_the_groups_of_replicas_and_of_shards_have_the_runs_deadline(results):
+    assert results["timeouts"] == [4321, 4321]
