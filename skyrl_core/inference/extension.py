@@ -17,14 +17,14 @@ import skyrl_core.weight_sync.gloo
 import skyrl_core.weight_sync.ipc
 import skyrl_core.weight_sync.nccl  # noqa: F401  (likewise, the transports)
 from skyrl_core.inference.engine import Adapter
-from skyrl_core.inference.kernels import pass_over_missing_attention
+from skyrl_core.inference.kernels import pass_over_missing_kernels
 from skyrl_core.inference.placement import find_placements
 from skyrl_core.weight_sync.abort import AbortSignal
 from skyrl_core.weight_sync.digest import digest, placement_digest
 from skyrl_core.weight_sync.placement import Placement, SentTensor
 
 logger = logging.getLogger(__name__)
-pass_over_missing_attention()  # vLLM imports this module just before it builds the model
+pass_over_missing_kernels()  # vLLM imports this module just before it builds the model
 
 
 class WorkerExtension:

@@ -17,17 +17,21 @@ def keep_kernels_local() -> None:
         os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
 
 
-def pass_over_missing_attention() -> None:
-    """Takes FlashInfer out of vLLM's choice of attention, if it has no kernels. Call it in the model's process.
+def pass_over_missing_kernels() -> None:
+    """Keeps vLLM from FlashInfer's attention and all-reduce, if that has no kernels. Call it in the model's process.
 
-    vLLM asks only whether the package imports. It would choose it on Blackwell, and for an FP8 cache on Ampere, and
-    then fail to compile it.
+    For these, vLLM asks only whether the package imports, and would then fail to compile them.
     """
     from vllm.platforms import current_platform
     from vllm.utils.flashinfer import has_flashinfer
 
-    if not current_platform.is_cuda() or has_flashinfer():
-        return
+    if current_platform.is_cuda() and not has_flashinfer():
+        _pass_over_attention()
+        _pass_over_fused_all_reduce()
+
+
+def _pass_over_attention() -> None:
+    """It is vLLM's first choice on Blackwell, and for an FP8 cache on Ampere."""
     from vllm.platforms import cuda
     from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
@@ -39,3 +43,10 @@ def pass_over_missing_attention() -> None:
     cuda._get_backend_priorities = without_flashinfer
     for prefill in (MLAPrefillBackendEnum.FLASHINFER, MLAPrefillBackendEnum.TRTLLM_RAGGED):
         prefill.get_class().is_available = staticmethod(lambda: False)
+
+
+def _pass_over_fused_all_reduce() -> None:
+    """Qwen3.5 calls it under tensor parallelism, on every GPU for which this table has a size."""
+    from vllm.config.compilation import FI_ALLREDUCE_FUSION_MAX_SIZE_MB
+
+    FI_ALLREDUCE_FUSION_MAX_SIZE_MB.clear()

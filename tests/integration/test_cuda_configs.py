@@ -78,3 +78,7 @@ def test_no_gpu_gets_an_attention_whose_kernels_are_not_there(configs):
     for case, backend in ours.items():
         assert not missing.search(backend), case
         assert backend == vllms_own[case] or missing.search(vllms_own[case])
+
+
+def test_tensor_parallel_layers_do_without_flashinfers_all_reduce(configs):
+    assert configs["fuses_all_reduce"] == [True, False]

@@ -16,7 +16,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 NO_DEVICE = 100
 
@@ -95,6 +95,16 @@ def chosen_attention():
     return chosen
 
 
+def fuses_all_reduce():
+    """Whether Qwen3.5's layers on two GPUs with an NVSwitch would call FlashInfer's all-reduce."""
+    import torch
+    from vllm.model_executor.layers import fused_allreduce_gemma_rms_norm as fused
+
+    states = Mock(dtype=torch.bfloat16, shape=(8, 4096), dim=lambda: 2)
+    with patch.multiple(fused, get_tp_group=Mock(), get_tensor_model_parallel_rank=Mock(), get_fi_ar_workspace=Mock()):
+        return fused._can_use_flashinfer(states, 2)[0]
+
+
 def main(folder):
     from skyrl_core.inference.kernels import keep_kernels_local
 
@@ -114,10 +124,11 @@ def main(folder):
     flashinfer.has_flashinfer.cache_clear()
     keep_kernels_local()
     uses_flashinfer.append(flashinfer.has_flashinfer())
-    attention = [chosen_attention()]
+    attention, fuses = [chosen_attention()], [fuses_all_reduce()]
     found = {name: describe(each) for name, each in pickle.loads((folder / "settings.pickle").read_bytes()).items()}
     attention.append(chosen_attention())  # now that the worker's extension has been imported
-    found |= {"uses_flashinfer": uses_flashinfer, "attention": attention}
+    fuses.append(fuses_all_reduce())
+    found |= {"uses_flashinfer": uses_flashinfer, "attention": attention, "fuses_all_reduce": fuses}
     (folder / "configs.json").write_text(json.dumps(found))
 
 
