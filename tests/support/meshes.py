@@ -190,14 +190,14 @@ def run_cases(rank, output, models, families):
     """`models` has the folders of `dense`, `moe`, `hybrid` and `reference`, and `families` further ones by name."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(str(output / "store"), RANKS), rank=rank, world_size=RANKS)
-    results = {}
+    # This comes first, since DTensor's caches would hand it an earlier learner's mesh of the same shape.
+    results = {"timeouts": _group_timeouts(models["dense"])}
     for kind in ("dense", "moe", "hybrid"):
         for pair in PAIRS:
             results[kind, pair] = _gradient_and_step(_learner(models[kind], mesh_of(pair)))
     for name, folder in families.items():
         results[name] = _gradient_and_step(_learner(folder, SPLIT))
     results["one by one"] = _gradient_and_step(_learner(models["moe"], Mesh(experts=4), grouped_experts=False))
-    results["timeouts"] = _group_timeouts(models["dense"])
     results["replicas"] = _with_replicas(models["moe"])
     results["fast paths"] = _with_one_ranks_compiler_failing(models["hybrid"])
     results["reference and critic"] = _with_reference_and_critic(models["hybrid"], models["reference"])
