@@ -42,8 +42,8 @@ class _CacheUse:
 
 def make_plan(config: Config) -> Plan:
     """Simulates the config's run, and variants of it on the same GPUs."""
+    workload = find_workload(config)  # first, so that missing times are refused before the Hub is asked for the model
     model = planned_model(config)
-    workload = find_workload(config)
     setup = _setup(config, workload, model)
     rules = _split_rules(config, model)
     prediction = simulate(setup.shrunk(_MAX_GROUPS), workload)
