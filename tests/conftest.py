@@ -4,9 +4,10 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -24,13 +25,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@contextmanager
+def empty_hub_cache():
+    """Hides this machine's models, with which a test could pass here and fail on a fresh machine."""
+    with tempfile.TemporaryDirectory(prefix="skyrl-hub-") as folder, patch.dict(os.environ, HF_HOME=folder):
+        for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+            os.environ.pop(name, None)
+        yield
+
+
 def pytest_configure(config):
-    """Restores SIGINT, and starts one fork server for xdist's workers. A GPU's libraries do not survive a fork."""
+    """Restores SIGINT, and sets up what xdist's workers share: an empty Hub cache, and one fork server."""
     # A shell's `&` has SIGINT ignored, and the programs that the tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if not hasattr(config, "workerinput") and not shutil.which("nvidia-smi"):
-        stack = ExitStack()
-        config.add_cleanup(stack.close)
+    if hasattr(config, "workerinput"):
+        return
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(empty_hub_cache())
+    if not shutil.which("nvidia-smi"):  # a GPU's libraries do not survive a fork
         stack.enter_context(fork_server())
 
 
