@@ -182,6 +182,7 @@ def _saved_and_loaded(folder, output):
 def _group_timeouts(folder):
     learner = _learner(folder, Mesh(max_shards=2), timeout_sec=4321)
     mesh = next(learner.model.parameters()).device_mesh
+    dist.barrier()  # a slower rank may still be connecting to the group
     dist.destroy_process_group(learner.state._group)
     return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in mesh.get_all_groups()]
 
